@@ -1,0 +1,29 @@
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import find_packages, setup
+
+# A module is compiled when a .pxd file beside it gives its C types.
+HOT_MODULES = [str(path.with_suffix(".py")) for path in sorted(Path("walbeam").rglob("*.pxd"))]
+
+setup(
+    name="walbeam",
+    version="0.1.0",
+    description="A fast PostgreSQL logical-replication subscriber on Apache Beam and Spark",
+    python_requires=">=3.11",
+    packages=find_packages(include=["walbeam*"]),
+    package_data={"": ["py.typed", "*.pxd", "*.sql"]},
+    ext_modules=cythonize(HOT_MODULES, build_dir="build", compiler_directives={"annotation_typing": False}),
+    install_requires=[
+        "apache-beam~=2.79.0",  # the runners use private interfaces of this minor version
+        "click>=8.2",
+        "prometheus-client>=0.20",
+        "psycopg[binary]>=3.2",
+        "pyarrow>=18",
+        "pyspark~=4.3.0",
+        "python-json-logger>=3.1",
+        "rich>=13",
+        "tenacity>=9",
+    ],
+    entry_points={"console_scripts": ["walbeam = walbeam.cli:main"]},
+)

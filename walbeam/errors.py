@@ -1,0 +1,44 @@
+"""The errors that walbeam raises on purpose. Each knows the exit status that it stands for."""
+
+from __future__ import annotations
+
+
+class WalbeamError(Exception):
+    """A failure whose message is fit to show to a user."""
+
+    exit_status = 1
+
+
+class PrerequisiteError(WalbeamError):
+    """Wrong usage, or something missing that a retry cannot supply. The message names the fix."""
+
+    exit_status = 2
+
+
+class ProtocolError(WalbeamError):
+    """The publisher sent a truncated, malformed or misplaced message."""
+
+
+class TransientError(WalbeamError):
+    """A server or the network is away, and a later attempt may work."""
+
+
+class RefusedError(WalbeamError):
+    """The target refuses a transaction or a table copy."""
+
+    exit_status = 3
+
+    def __init__(self, message: str, conflict: str = "", table: str = "", lsn: int = 0) -> None:
+        super().__init__(message)
+        self.conflict = conflict
+        self.table = table
+        self.lsn = lsn
+
+
+class RestartNeeded(WalbeamError):
+    """Nothing is wrong with the servers, but the stream must start again from its stored position."""
+
+    def __init__(self, reason: str, spill_xids: frozenset[int] = frozenset(), serial: bool = False) -> None:
+        super().__init__(reason)
+        self.spill_xids = spill_xids
+        self.serial = serial
