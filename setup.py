@@ -10,6 +10,7 @@ setup(
     name="walbeam",
     version="0.1.0",
     description="A fast PostgreSQL logical-replication subscriber on Apache Beam and Spark",
+    license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["walbeam*"]),
     package_data={"": ["py.typed", "*.pxd", "*.sql"]},
@@ -25,5 +26,20 @@ setup(
         "rich>=13",
         "tenacity>=9",
     ],
+    extras_require={
+        "test": [
+            "Cython>=3.1",
+            "hypothesis>=6.100",
+            "import-linter~=2.18",
+            "matplotlib>=3.8",
+            "mypy~=2.5.0",  # a new minor version of a checker finds new faults in unchanged code
+            "psutil>=6",
+            "pytest>=8",
+            "pytest-timeout>=2.3",
+            "pytest-xdist>=3.6",
+            "ruff~=0.17.8",
+            "setuptools>=77",
+        ],
+    },
     entry_points={"console_scripts": ["walbeam = walbeam.cli:main"]},
 )
