@@ -1,0 +1,19 @@
+"""The engine that runs every step in this process."""
+
+from __future__ import annotations
+
+from walbeam.runners.engine import Engine
+from walbeam.runners.epochs import EpochRunner
+
+
+class DirectEngine(Engine):
+    """Passes elements from step to step as they are, without encoding them."""
+
+    def runner(self, name: str, parallelism: int = 1) -> EpochRunner:
+        return EpochRunner(name, parallelism)
+
+    def check_shared(self, directory: str) -> None:
+        """One process sees its own files."""
+
+    def close(self) -> None:
+        """Nothing outlives a pipeline."""
