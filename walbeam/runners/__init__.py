@@ -19,4 +19,8 @@ def open_engine(kind: str, master: str | None = None, session: SparkSession | No
     """Return the engine called "direct" or "spark". Spark uses `session`, or starts one on `master`."""
     if kind == "direct":
         return DirectEngine()
+    if kind == "spark":
+        from walbeam.runners.spark.engine import SparkEngine  # importing PySpark takes time
+
+        return SparkEngine(master, session)
     raise PrerequisiteError(f"there is no runner called {kind!r}; use direct or spark")

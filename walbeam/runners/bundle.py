@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
@@ -41,7 +42,8 @@ class Outcome:
     outputs: dict[str, list[Element]]
     states: dict[Key, KeyState]
     residuals: list[Residual]
-    metrics: list[Any]
+    metrics: list[bytes]
+    """Serialized MonitoringInfo messages, whose class cannot be pickled."""
 
 
 class StageTypes:
@@ -69,3 +71,8 @@ class StageTypes:
     def key_of(self, edge: Edge, element: Element) -> Key:
         """Keys are equal when their encodings are."""
         return Key(edge.step, self.key_coder(edge.collection).encode_nested(element.value[0]))
+
+    def lane_of(self, edge: Edge, element: Element, lanes: int) -> int:
+        """Return where a GroupByKey sends an element. Integer keys below `lanes` each get a lane of their own."""
+        key = element.value[0]
+        return (key if type(key) is int else zlib.crc32(self.key_of(edge, element).encoded)) % lanes

@@ -8,7 +8,6 @@ time at which deferred work or a processing-time timer is due.
 from __future__ import annotations
 
 import time
-import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from typing import Any, Protocol
 
 from apache_beam.metrics import monitoring_infos
 from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability.api import metrics_pb2
 from apache_beam.runners.portability.fn_api_runner.fn_runner import RunnerResult
 from apache_beam.runners.runner import PipelineRunner, PipelineState
 from apache_beam.transforms.environments import EmbeddedPythonEnvironment, Environment
@@ -34,8 +34,8 @@ class Executors(Protocol):
     def slots(self) -> int:
         """Return how many bundles are worth running at once."""
 
-    def run(self, job: str, stage: Stage, types: StageTypes, bundles: list[Bundle]) -> list[Outcome]:
-        """Run the bundles side by side."""
+    def run(self, stage: Stage, bundles: list[Bundle]) -> list[Outcome]:
+        """Run the bundles side by side, and then the stages that their output is shuffled to."""
 
 
 class EpochRunner(PipelineRunner):
@@ -118,7 +118,10 @@ class _Execution:
 
     def _advance(self, stage: Stage) -> bool:
         """Run whatever the stage can do now, and tell whether there was anything."""
-        if any(self._watermark(name) < END_OF_TIME for name in stage.side_collections - self._graph.unbounded):
+        needed_whole = stage.side_collections - self._graph.unbounded
+        if stage.shuffles_to:
+            needed_whole |= {edge.collection for edge in stage.entries if edge in self._readers[edge.collection]}
+        if any(self._watermark(collection) < END_OF_TIME for collection in needed_whole):
             return False
         work = self._take_work(stage)
         if not work.inputs and not work.states:
@@ -127,7 +130,7 @@ class _Execution:
             outcomes = self._run_here(stage, self._split(stage, work, slots=1))
         else:
             bundles = self._split(stage, work, self._runner.executors.slots())
-            outcomes = self._runner.executors.run(self._runner.name, stage, self._types[stage.id], bundles)
+            outcomes = self._runner.executors.run(stage, bundles)
         for outcome in outcomes:
             self._commit(outcome)
         return True
@@ -178,10 +181,7 @@ class _Execution:
                     bundle = home(key)
                     bundle.states.setdefault(key, self._states.get(key) or KeyState())
                 elif kind is Kind.GROUP:
-                    lane = element.value[0]
-                    if type(lane) is not int:
-                        lane = zlib.crc32(types.key_of(edge, element).encoded)
-                    bundle = bundles[lane % count]
+                    bundle = bundles[types.lane_of(edge, element, count)]
                 else:
                     bundle = home((edge, position))
                 bundle.inputs.setdefault(edge, []).append(element)
@@ -210,7 +210,8 @@ class _Execution:
         now = _wall_clock()
         self._deferred += [(now + int(residual.delay_seconds * 1e6), residual) for residual in outcome.residuals]
         if outcome.metrics:
-            self._metrics = list(monitoring_infos.consolidate(self._metrics + outcome.metrics))
+            reported = map(metrics_pb2.MonitoringInfo.FromString, outcome.metrics)
+            self._metrics = list(monitoring_infos.consolidate([*self._metrics, *reported]))
 
 
 def _map_lanes(run: Callable[[int], Outcome], count: int) -> list[Outcome]:

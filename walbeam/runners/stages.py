@@ -85,9 +85,12 @@ class Stage:
     entries: list[Edge]
     exports: list[str]
     serialized_descriptor: bytes
+    shuffles_to: Stage | None = None
+    """The stage that takes all of this one's output on the executors, so that the driver never sees it."""
 
-    def entries_of(self, kind: Kind) -> list[Edge]:
-        return [edge for edge in self.entries if self.steps[edge.step].kind is kind]
+    @property
+    def kinds(self) -> set[Kind]:
+        return {step.kind for step in self.steps.values()}
 
     @property
     def side_collections(self) -> set[str]:
@@ -125,7 +128,7 @@ def translate(pipeline: Any, distributed: bool) -> Graph:
         if _is_streaming(step, components, unbounded):
             unbounded.update(step.outputs)
     stages = [_stage(members, steps, transforms, components, unbounded) for members in _levels(steps)]
-    return Graph(stages, upstream, unbounded)
+    return Graph(_chain_shuffles(stages), upstream, unbounded)
 
 
 def _leaves(components: Any, ids: Iterable[str], on_driver: bool) -> Iterator[tuple[Any, bool]]:
@@ -203,6 +206,28 @@ def _levels(steps: list[Step]) -> list[list[Step]]:
         made_at.update(dict.fromkeys(step.outputs, (level, step.on_driver)))
         groups[level, step.on_driver].append(step)
     return [groups[place] for place in sorted(groups)]
+
+
+def _chain_shuffles(stages: list[Stage]) -> list[Stage]:
+    """Attach each stage that only regroups one other stage's whole output to that stage. Return the rest."""
+    attached = set()
+    for producer in stages:
+        if producer.on_driver or producer.streaming or producer.kinds & {Kind.STATEFUL, Kind.SPLITTABLE}:
+            continue
+        exports = set(producer.exports)
+        readers = [s for s in stages if exports & {*s.side_collections, *(edge.collection for edge in s.entries)}]
+        match readers:
+            case [reader] if (
+                not reader.on_driver
+                and not reader.side_collections
+                and all(
+                    edge.collection in exports and reader.steps[edge.step].kind in (Kind.GROUP, Kind.RESHUFFLE)
+                    for edge in reader.entries
+                )
+            ):
+                producer.shuffles_to = reader
+                attached.add(reader.id)
+    return [stage for stage in stages if stage.id not in attached]
 
 
 def _stage(

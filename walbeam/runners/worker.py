@@ -166,7 +166,7 @@ class Worker:
             metrics = []
             for name, operation in self._steps.items():
                 operation.finalize_bundle()
-                metrics += operation.user_monitoring_infos(name).values()
+                metrics += [info.SerializeToString() for info in operation.user_monitoring_infos(name).values()]
                 operation.reset()
         self._state.load({}, {})
         return Outcome(

@@ -1,0 +1,1 @@
+"""Runs the stages that need not stay on the driver as PySpark tasks."""
