@@ -36,9 +36,21 @@ class RefusedError(WalbeamError):
 
 
 class RestartNeeded(WalbeamError):
-    """Nothing is wrong with the servers, but the stream must start again from its stored position."""
+    """Nothing is wrong with the servers, but the stream must start again from its stored position.
 
-    def __init__(self, reason: str, spill_xids: frozenset[int] = frozenset(), serial: bool = False) -> None:
+    The keywords say what the next stream must do without.
+    """
+
+    def __init__(
+        self,
+        reason: str,
+        spill_xids: frozenset[int] = frozenset(),
+        binary: bool = True,
+        streaming: bool = True,
+        several_writers: bool = True,
+    ) -> None:
         super().__init__(reason)
         self.spill_xids = spill_xids
-        self.serial = serial
+        self.binary = binary
+        self.streaming = streaming
+        self.several_writers = several_writers

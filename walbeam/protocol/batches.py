@@ -1,0 +1,81 @@
+"""Batches: what Plan makes of a run, and Apply carries out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from walbeam.protocol.runs import Run
+
+# In all of these, an array is a PostgreSQL array in binary form with one element for each row.
+
+
+class Delete(NamedTuple):
+    relid: int
+    rows: int
+    keys: list[bytes]  # an array for each key column
+
+
+class ProbeAbsent(NamedTuple):
+    """Keys that were inserted and removed again. They leave no row, but must not have been taken."""
+
+    relid: int
+    rows: int
+    keys: list[bytes]
+
+
+class Update(NamedTuple):
+    relid: int
+    rows: int
+    keys: list[bytes]
+    columns: tuple[int, ...]
+    values: list[bytes]  # an array for each of `columns`
+    partial: tuple[int, ...]  # those of `columns` that some rows leave unchanged
+    unchanged: list[bytes]  # a boolean array for each of `partial`
+
+
+class Insert(NamedTuple):
+    relid: int
+    rows: int
+    values: list[bytes]
+
+
+class Copy(NamedTuple):
+    relid: int
+    rows: int
+    data: bytes
+
+
+class InOrder(NamedTuple):
+    """A range of the payload whose changes go one by one."""
+
+    start: int
+    end: int
+
+
+Operation = Delete | ProbeAbsent | Update | Insert | Copy | InOrder
+
+
+class Stretch(NamedTuple):
+    """The payload between two marks. Its operations have the same effect as its changes one by one."""
+
+    start: int
+    end: int
+    operations: list[Operation]
+
+
+class Footprint(NamedTuple):
+    """What a block touches, to tell whether it may run beside another."""
+
+    versions: dict[int, int]  # relid -> version of the definition
+    whole_tables: frozenset[int]
+    key_hashes: bytes  # 8 bytes each
+    everything: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    run: Run
+    stretches: list[Stretch]  # each one after the first starts at a mark
+    changes: int = 0
+    footprint: Footprint | None = None

@@ -1,0 +1,326 @@
+"""Cuts the publisher's stream into numbered runs. Takes bytes and gives runs; does no I/O."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from walbeam.errors import ProtocolError
+from walbeam.protocol import messages
+from walbeam.protocol.lsn import END_OF_LOG
+from walbeam.protocol.messages import Commit, Ending
+from walbeam.protocol.routing import OpenStream, Router
+from walbeam.protocol.runs import Kind, Run, Table
+from walbeam.protocol.scanner import HEADER, IDLE, ORDINARY, SEGMENT, SINGLE, Scanner
+
+RUN_SIZE = 2 << 20
+_ROW_CHANGES = b"IUD"
+_IN_TRANSACTION = {ORDINARY, SINGLE, SEGMENT}
+_STATE_NAMES = {IDLE: "between transactions", SEGMENT: "in a stream segment"}
+
+# The states in which each message may come.
+_LEGAL: dict[type, set[int]] = {
+    messages.Relation: _IN_TRANSACTION,
+    messages.Truncate: _IN_TRANSACTION,
+    messages.Remark: {IDLE, *_IN_TRANSACTION},
+    messages.Begin: {IDLE},
+    messages.Commit: {SINGLE},  # the scanner takes all others
+    messages.BeginPrepare: {IDLE},
+    messages.Prepare: {SINGLE, IDLE},  # some servers send no Begin Prepare if the transaction only locked rows
+    messages.CommitPrepared: {IDLE},
+    messages.RollbackPrepared: {IDLE},
+    messages.StreamStart: {IDLE},
+    messages.StreamStop: {SEGMENT},
+    messages.StreamAbort: {IDLE},
+    messages.StreamCommit: {IDLE},
+    messages.StreamPrepare: {IDLE},
+}
+
+# Gives the table for a Relation message, or None to drop its changes. Also gets the finish LSN, 0 in a stream.
+Resolver = Callable[[bytes, int], Table | None]
+
+
+class RunCutter:
+    """Feed it CopyData messages as they are on the wire, and take the runs from `runs`."""
+
+    def __init__(
+        self,
+        resolve: Resolver,
+        router: Router,
+        position: int = 0,
+        skip_lsn: int = 0,
+        prepared: Iterable[int] = (),
+        run_size: int = RUN_SIZE,
+    ) -> None:
+        self.runs: list[Run] = []
+        self.position = position  # every transaction that finishes below this is in a run
+        self.reply_requested = False
+        self.prepared = set(prepared)  # xids that the target has prepared, and that have not ended
+        self.scanner = Scanner(run_size)
+        self.scanner.skip_lsn = skip_lsn
+        self._resolve = resolve
+        self._router = router
+        self._sequence = 0
+        self._sent_lsn = position
+        self._halt_when_clear = False
+        self._definitions: dict[int, bytes] = {}
+        self._tables: dict[int, Table] = {}
+        self._stream: OpenStream | None = None  # the one that the payload belongs to
+
+    @property
+    def halted(self) -> bool:
+        """Whether all transactions below the halt position have been taken."""
+        scanner = self.scanner
+        return scanner.state in (IDLE, SEGMENT) and max(self._sent_lsn, scanner.end_lsn) >= scanner.halt_lsn
+
+    @property
+    def holds_changes(self) -> bool:
+        """Whether `flush` would give a run with changes in it."""
+        return self.scanner.boundary > 0 or (self.scanner.state == IDLE and self.scanner.payload.size > 0)
+
+    def halt_at(self, lsn: int) -> None:
+        """Take no transaction that finishes at or past this position."""
+        self.scanner.halt_lsn = lsn
+
+    def halt_when_clear(self) -> None:
+        """Halt at the first position that no prepared transaction spans."""
+        self._halt_when_clear = True
+        if not self.prepared and self.scanner.state != SINGLE:
+            self.halt_at(min(self.scanner.halt_lsn, self.position))
+
+    def feed(self, wire: bytearray, at: int, end: int) -> int:
+        """Return where it stopped: at an incomplete message, at one that is not CopyData, or at the halt."""
+        while True:
+            at = self.scanner.scan(wire, at, end)
+            if at + 5 > end or wire[at] != ord("d"):
+                return at
+            following = at + 1 + int.from_bytes(wire[at + 1 : at + 5])
+            if following > end:
+                return at
+            if following - at == 23 and wire[at + 5] == ord("k"):
+                self._keepalive(*struct.unpack_from(">Q8x?", wire, at + 6))
+            elif following - at <= HEADER or wire[at + 5] != ord("w"):
+                raise ProtocolError("the publisher sent a malformed replication message")
+            elif wire[at + HEADER] in _ROW_CHANGES:
+                self._make_way(bytes(wire[at + HEADER : min(following, at + HEADER + 9)]))
+                continue
+            else:
+                data = bytes(wire[at + HEADER : following])
+                message = messages.decode(data, self.scanner.state == SEGMENT)
+                if self._is_past_halt(message):
+                    return at
+                self._take(message, data)
+                if isinstance(message, messages.Begin):
+                    continue
+            at = following
+
+    def flush(self, position: bool = False) -> None:
+        """Emit all that is complete. With `position`, also tell how far the publisher has got if no change does."""
+        if self.scanner.state != SEGMENT:
+            self._cut_segment()
+        self._cut_block()
+        reached = max(self.scanner.end_lsn, min(self._sent_lsn, self.scanner.halt_lsn))
+        if position and reached > self.position and self.scanner.state == IDLE:
+            self._emit(Kind.BLOCK, ending=Commit(reached, reached, 0, 0))
+
+    def _keepalive(self, lsn: int, reply_requested: bool) -> None:
+        self.reply_requested |= reply_requested
+        if self.scanner.state == IDLE:
+            self._sent_lsn = max(self._sent_lsn, lsn)
+
+    def _is_past_halt(self, message: messages.Message) -> bool:
+        if self.scanner.state != IDLE or not isinstance(message, messages.Begin | messages.BeginPrepare | Ending):
+            return False
+        lsn = message.lsn if isinstance(message, Ending) else message.finish_lsn
+        if lsn < self.scanner.halt_lsn:
+            return False
+        self._sent_lsn = max(self._sent_lsn, lsn)
+        return True
+
+    def _make_way(self, start: bytes) -> None:
+        """Remove whatever kept the scanner from taking a row change."""
+        scanner = self.scanner
+        fields = 5 if scanner.state == SEGMENT else 1
+        if scanner.state == IDLE or len(start) < max(8, fields + 4):
+            raise ProtocolError("the publisher sent a truncated or misplaced row change")
+        relid = int.from_bytes(start[fields : fields + 4])
+        if relid in scanner.admitted:
+            self._cut_transaction()
+        self._admit(relid)
+
+    def _admit(self, relid: int) -> bool:
+        """Add a table to the run; tell whether the current transaction's changes to it are wanted."""
+        scanner = self.scanner
+        if relid not in scanner.admitted and not scanner.dropping:
+            definition = (self._stream and self._stream.definitions.get(relid)) or self._definitions.get(relid)
+            if not definition:
+                raise ProtocolError(f"the publisher sent a change to table {relid} before describing it")
+            table = self._resolve(definition, scanner.finish_lsn)
+            scanner.admitted[relid] = table.since if table else END_OF_LOG
+            if table:
+                self._tables[relid] = table
+        return not scanner.dropping and scanner.finish_lsn >= scanner.admitted[relid]
+
+    def _take(self, message: messages.Message, data: bytes) -> None:
+        scanner = self.scanner
+        if scanner.state not in _LEGAL[type(message)]:
+            place = _STATE_NAMES.get(scanner.state, "in a transaction")
+            raise ProtocolError(f"the publisher sent an unexpected {type(message).__name__} {place}")
+        match message:
+            case messages.Relation():
+                self._define(message.relid, data)
+            case messages.Truncate():
+                self._truncate(message)
+            case messages.Begin():
+                self.flush()
+            case messages.BeginPrepare(finish_lsn, _, xid):
+                self.flush()
+                self._open(SINGLE, xid, finish_lsn)
+            case messages.StreamStart():
+                self._start_segment(message)
+            case messages.StreamStop():
+                self._stop_segment()
+            case messages.StreamAbort():
+                self._abort(message)
+            case Ending():
+                self._end(message)
+
+    def _open(self, state: int, xid: int, finish_lsn: int) -> None:
+        scanner = self.scanner
+        scanner.state, scanner.xid, scanner.finish_lsn = state, xid, finish_lsn
+        scanner.dropping = xid in self.prepared or 0 < finish_lsn == scanner.skip_lsn
+
+    def _define(self, relid: int, data: bytes) -> None:
+        definition = b"R" + data[5:] if self._stream else data
+        if relid in self._tables and self._tables[relid].definition != definition:
+            self._cut_transaction()  # a run holds one definition of each table
+        self.scanner.admitted.pop(relid, None)
+        (self._stream.definitions if self._stream else self._definitions)[relid] = definition
+
+    def _truncate(self, message: messages.Truncate) -> None:
+        relids = [relid for relid in message.relids if self._admit(relid)]
+        if not relids:
+            return
+        if self._stream:
+            self.scanner.enter(message.subxid)
+            self.scanner.inserts_only = False
+        self.scanner.add(struct.pack(f">cIB{len(relids)}I", b"T", len(relids), 2 * message.restart_identity, *relids))
+
+    def _start_segment(self, message: messages.StreamStart) -> None:
+        streams, scanner = self._router.open, self.scanner
+        if message.first == (message.xid in streams):
+            raise ProtocolError(f"the publisher sent the segments of transaction {message.xid} out of order")
+        stream = streams.setdefault(message.xid, OpenStream(message.xid))
+        if stream is not self._stream:  # segments of one transaction that follow each other share a run
+            self.flush()
+            self._clear()
+            self._stream = stream
+        self._open(SEGMENT, stream.xid, 0)
+        scanner.subxid, scanner.inserts_only, scanner.shared_lsns = stream.subxid, True, 0
+
+    def _stop_segment(self) -> None:
+        assert self._stream
+        self._stream.subxid = self.scanner.subxid
+        self.scanner.state = IDLE
+        if self._stream.runs == 0 or self.scanner.payload.size == 0:
+            self._cut_segment()
+
+    def _abort(self, message: messages.StreamAbort) -> None:
+        self.flush()
+        stream = self._router.open.get(message.xid)
+        if stream is None:
+            return
+        whole = message.xid == message.subxid
+        counts = ("nstream_stop", "nstream_abort") if whole else ()
+        self._emit_streamed(stream, Kind.ABORT, subxids=b"" if whole else message.subxid.to_bytes(4), counts=counts)
+        stream.subxid = 0
+        stream.definitions.clear()  # they may have been rolled back, and the publisher sends them again
+        if whole:
+            self._router.close(stream)
+
+    def _end(self, ending: Ending) -> None:
+        scanner = self.scanner
+        if scanner.state == IDLE:
+            self.flush()
+        facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
+        if isinstance(ending, messages.StreamCommit | messages.StreamPrepare):
+            stream = self._router.open.get(ending.xid)
+            if stream is None:
+                raise ProtocolError(f"the publisher ended transaction {ending.xid} before streaming it")
+            counts: tuple[str, ...] = ("nstream_stop",)
+            if isinstance(ending, Commit):
+                self._definitions.update(stream.definitions)
+                counts += ("nstream_commit",)
+            self._emit_streamed(stream, Kind.FINISH, transactions=1, counts=counts, **facts)
+            self._router.close(stream)
+        elif isinstance(ending, messages.CommitPrepared | messages.RollbackPrepared):
+            self._emit(Kind.RESOLVE, xid=ending.xid, **facts)
+            self.prepared.discard(ending.xid)
+        else:
+            self._emit(Kind.PART, xid=ending.xid or scanner.xid, transactions=1, **self._content(), **facts)
+        if isinstance(ending, messages.Prepare):
+            self.prepared.add(ending.xid)
+        scanner.state, scanner.end_lsn = IDLE, self.position
+        if self._halt_when_clear:
+            self.halt_when_clear()
+
+    def _cut_block(self) -> None:
+        scanner = self.scanner
+        if scanner.boundary == 0:
+            return
+        payload = scanner.payload
+        whole, unfinished = payload.copy(0, scanner.boundary), payload.copy(scanner.boundary, payload.size)
+        ending = Commit(scanner.commit_lsn, scanner.end_lsn, scanner.commit_time, 0)
+        self._emit(Kind.BLOCK, payload=whole, tables=dict(self._tables), ending=ending, transactions=scanner.transactions)
+        scanner.boundary = scanner.transactions = payload.size = 0
+        if unfinished:
+            scanner.keep(unfinished)
+        else:
+            self._clear()
+
+    def _cut_transaction(self) -> None:
+        """Empty the payload in the middle of a transaction."""
+        scanner, stream = self.scanner, self._stream
+        if stream:
+            self._cut_segment()
+            self._stream = stream
+        else:
+            self._cut_block()
+            self._emit(Kind.PART, xid=scanner.xid, finish_lsn=scanner.finish_lsn, **self._content())
+            scanner.state = SINGLE
+
+    def _cut_segment(self) -> None:
+        scanner, stream = self.scanner, self._stream
+        if stream is None:
+            return
+        self._stream = None
+        subxids = scanner.subxids.copy(0, scanner.subxids.size)
+        content = self._content()
+        if stream.runs and not content["payload"]:
+            return
+        self._router.route(stream, scanner.inserts_only and scanner.shared_lsns > 0, len(subxids) // 4)
+        route = "nstream_file" if stream.writer is None else "nstream_writer"
+        counts = () if stream.runs else ("nstream_start", route)
+        self._emit_streamed(stream, Kind.SEGMENT, subxids=subxids, counts=counts, **content)
+
+    def _content(self) -> dict[str, Any]:
+        content = {"payload": self.scanner.payload.copy(0, self.scanner.payload.size), "tables": self._tables}
+        self._clear()
+        return content
+
+    def _clear(self) -> None:
+        self.scanner.clear()
+        self._tables = {}
+
+    def _emit_streamed(self, stream: OpenStream, kind: Kind, **facts: Any) -> None:
+        route = {"writer": stream.writer, "hold": stream.hold, "memory_limit": self._router.memory_limit}
+        self._emit(kind, xid=stream.xid, ordinal=stream.runs, **route, **facts)
+        stream.runs += 1
+
+    def _emit(self, kind: Kind, **facts: Any) -> None:
+        run = Run(self._sequence, kind, **facts)
+        self._sequence += 1
+        if run.ending:
+            self.position = max(self.position, run.ending.end_lsn)
+        self.runs.append(run)

@@ -1,0 +1,242 @@
+"""The messages of pgoutput, versions 1 to 4, other than row changes. Does no I/O."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from walbeam.errors import ProtocolError
+
+FULL_IDENTITY = "f"
+
+
+class Column(NamedTuple):
+    name: str
+    type_oid: int
+    type_modifier: int
+    in_identity: bool
+
+
+class Relation(NamedTuple):
+    relid: int
+    schema: str
+    name: str
+    identity: str
+    columns: tuple[Column, ...]
+
+
+class Begin(NamedTuple):
+    finish_lsn: int
+    time: int
+    xid: int
+
+
+class BeginPrepare(NamedTuple):
+    finish_lsn: int
+    time: int
+    xid: int
+
+
+class Ending(NamedTuple):
+    """How a transaction ends. A stream resumes after it from `end_lsn`, and `skip` names it by `lsn`."""
+
+    lsn: int
+    end_lsn: int
+    time: int
+    xid: int
+
+
+class Commit(Ending):
+    pass
+
+
+class Prepare(Ending):
+    pass
+
+
+class CommitPrepared(Ending):
+    pass
+
+
+class RollbackPrepared(Ending):
+    pass
+
+
+class StreamCommit(Commit):
+    pass
+
+
+class StreamPrepare(Prepare):
+    pass
+
+
+class StreamStart(NamedTuple):
+    xid: int
+    first: bool
+
+
+class StreamStop(NamedTuple):
+    pass
+
+
+class StreamAbort(NamedTuple):
+    xid: int
+    subxid: int
+
+
+class Truncate(NamedTuple):
+    relids: tuple[int, ...]
+    restart_identity: bool
+    subxid: int
+
+
+class Remark(NamedTuple):
+    """A Type, Origin or logical message. None of them changes a row."""
+
+
+Message = Relation | Begin | BeginPrepare | Ending | StreamStart | StreamStop | StreamAbort | Truncate | Remark
+
+
+class _Fields:
+    def __init__(self, data: bytes, streaming: bool) -> None:
+        self.data = data
+        self.streaming = streaming
+        self.at = 1
+
+    def numbers(self, layout: str) -> tuple[int, ...]:
+        values = struct.unpack_from(">" + layout, self.data, self.at)
+        self.at += struct.calcsize(">" + layout)
+        return values
+
+    def text(self) -> str:
+        start, self.at = self.at, self.data.index(0, self.at) + 1
+        return self.data[start : self.at - 1].decode()
+
+    def stream_xid(self) -> int:
+        return self.numbers("I")[0] if self.streaming else 0
+
+    def skip_gid(self) -> None:
+        self.at = self.data.index(0, self.at) + 1  # not text: it is sent in the publisher's own encoding
+
+
+def _relation(fields: _Fields) -> Relation:
+    fields.stream_xid()
+    (relid,) = fields.numbers("I")
+    schema, name = fields.text() or "pg_catalog", fields.text()
+    identity, width = fields.numbers("BH")
+    columns = []
+    for _ in range(width):
+        (flags,) = fields.numbers("B")
+        column = fields.text()
+        type_oid, type_modifier = fields.numbers("Ii")
+        columns.append(Column(column, type_oid, type_modifier, bool(flags & 1)))
+    return Relation(relid, schema, name, chr(identity), tuple(columns))
+
+
+def _commit(fields: _Fields) -> Commit:
+    lsn, end_lsn, time = fields.numbers("xQQq")
+    return Commit(lsn, end_lsn, time, 0)
+
+
+def _stream_commit(fields: _Fields) -> StreamCommit:
+    xid, lsn, end_lsn, time = fields.numbers("IxQQq")
+    return StreamCommit(lsn, end_lsn, time, xid)
+
+
+def _begin_prepare(fields: _Fields) -> BeginPrepare:
+    lsn, _, time, xid = fields.numbers("QQqI")
+    fields.skip_gid()
+    return BeginPrepare(lsn, time, xid)
+
+
+def _two_phase(kind: type[Ending]) -> Callable[[_Fields], Ending]:
+    def read(fields: _Fields) -> Ending:
+        ending = kind(*fields.numbers("xQQqI"))
+        fields.skip_gid()
+        return ending
+
+    return read
+
+
+def _rollback_prepared(fields: _Fields) -> RollbackPrepared:
+    _, end_lsn, _, time, xid = fields.numbers("xQQqqI")
+    fields.skip_gid()
+    return RollbackPrepared(end_lsn - 1, end_lsn, time, xid)  # the start of its record is not sent
+
+
+def _stream_start(fields: _Fields) -> StreamStart:
+    xid, first = fields.numbers("IB")
+    return StreamStart(xid, bool(first))
+
+
+def _stream_abort(fields: _Fields) -> StreamAbort:
+    abort = StreamAbort(*fields.numbers("II"))
+    if fields.at < len(fields.data):  # `streaming 'parallel'` adds an LSN and a time
+        fields.numbers("Qq")
+    return abort
+
+
+def _truncate(fields: _Fields) -> Truncate:
+    subxid = fields.stream_xid()
+    count, options = fields.numbers("IB")
+    return Truncate(fields.numbers(f"{count}I"), bool(options & 2), subxid)
+
+
+def _type(fields: _Fields) -> Remark:
+    fields.stream_xid()
+    fields.numbers("I")
+    fields.text()
+    fields.text()
+    return Remark()
+
+
+def _origin(fields: _Fields) -> Remark:
+    fields.numbers("Q")
+    fields.skip_gid()
+    return Remark()
+
+
+def _logical_message(fields: _Fields) -> Remark:
+    fields.stream_xid()
+    fields.numbers("BQ")
+    fields.skip_gid()
+    (length,) = fields.numbers("I")
+    fields.at += length
+    return Remark()
+
+
+_READERS: dict[bytes, Callable[[_Fields], Message]] = {
+    b"R": _relation,
+    b"B": lambda fields: Begin(*fields.numbers("QqI")),
+    b"C": _commit,
+    b"T": _truncate,
+    b"S": _stream_start,
+    b"E": lambda fields: StreamStop(),
+    b"c": _stream_commit,
+    b"A": _stream_abort,
+    b"b": _begin_prepare,
+    b"P": _two_phase(Prepare),
+    b"p": _two_phase(StreamPrepare),
+    b"K": _two_phase(CommitPrepared),
+    b"r": _rollback_prepared,
+    b"Y": _type,
+    b"O": _origin,
+    b"M": _logical_message,
+}
+
+
+def decode(data: bytes, streaming: bool = False) -> Message:
+    """Decode one message. `streaming` says that it came between Stream Start and Stream Stop."""
+    kind = data[:1]
+    reader = _READERS.get(kind)
+    if reader is None:
+        raise ProtocolError(f"the publisher sent an unknown or misplaced message of type {kind!r}")
+    fields = _Fields(data, streaming)
+    try:
+        message = reader(fields)
+    except (struct.error, ValueError) as error:
+        raise ProtocolError(f"the publisher sent a truncated or malformed message of type {kind!r}") from error
+    if fields.at != len(data):
+        raise ProtocolError(f"the publisher sent a message of type {kind!r} with the wrong length")
+    return message

@@ -1,0 +1,39 @@
+cimport cython
+
+from walbeam.protocol.buffer cimport Buffer, read_u32
+
+cdef unsigned char _NULL, _UNCHANGED
+cdef unsigned int _NULL_LENGTH
+cdef bytes _COPY_HEADER, _ESCAPES
+
+
+@cython.locals(tag=cython.uchar)
+cdef Py_ssize_t skip_cell(const unsigned char* data, Py_ssize_t at) noexcept
+@cython.locals(length=cython.uint)
+cdef int put_binary(Buffer out, const unsigned char* data, Py_ssize_t cell) except -1
+@cython.locals(out=Buffer)
+cdef Buffer _start_array(unsigned int element_type, Py_ssize_t rows)
+
+
+@cython.final
+cdef class ArrayWriter:
+    cdef list columns
+
+    @cython.locals(out=Buffer)
+    cdef int add(self, Py_ssize_t column, const unsigned char* data, Py_ssize_t cell) except -1
+    @cython.locals(out=Buffer)
+    cdef bytes array(self, Py_ssize_t column)
+
+
+@cython.final
+cdef class CopyWriter:
+    cdef Buffer out
+    cdef bint binary
+
+    @cython.locals(column=Py_ssize_t)
+    cdef int add(self, const unsigned char* data, long long[::1] cells, Py_ssize_t width) except -1
+    @cython.locals(
+        out=Buffer, escapes=cython.p_const_uchar, start=Py_ssize_t, end=Py_ssize_t, at=Py_ssize_t, escape=cython.uchar
+    )
+    cdef int put_text(self, const unsigned char* data, Py_ssize_t cell) except -1
+    cdef bytes finish(self)

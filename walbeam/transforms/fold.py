@@ -1,0 +1,371 @@
+"""Folds a payload's changes into their net effect on each table. This is the hot loop. Compiled; see the .pxd.
+
+A *life* is one row from the first time that the payload touches it. It has an origin (the key that it has on the
+target now, or none if the payload inserts it) and a chain of versions, newest first (none once it is deleted).
+Each key has a holder: the life that has it at this point of the payload. Lives, keys and versions are numbers that
+index arrays, so a change costs no Python object.
+
+The operations keep what row-by-row replay would have checked. A life with an origin must find its row. A key that
+was assumed to be free is checked by the target's unique index if a row ends up there, and by a probe if none does.
+Whatever cannot be folded, such as two inserts of one key, is left in order for the replay to judge.
+"""
+
+from __future__ import annotations
+
+from array import array
+
+import cython
+
+from walbeam.errors import ProtocolError
+from walbeam.protocol.batches import Copy, Delete, InOrder, Insert, Operation, ProbeAbsent, Stretch, Update
+from walbeam.protocol.runs import Matching, Table
+
+if not cython.compiled:
+    from walbeam.protocol.buffer import read_u32
+    from walbeam.transforms.encode import ArrayWriter, CopyWriter, skip_cell
+    from walbeam.transforms.keys import KeyIndex, numbers
+
+_INSERT, _UPDATE, _DELETE, _TRUNCATE, _MARK, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY = b"IUDTXNKOnutb"
+_NONE = -2
+_UNKNOWN = -1  # the holder of a key that the payload has not touched yet
+_MIN_CHANGES = 4  # fewer are as quick one by one
+_MIN_COPY_ROWS = 400  # COPY costs round trips of its own
+_BOOLEAN_OID = 16
+_FLAGS = b"b\0\0\0\1\0b\0\0\0\1\1"  # false and true, as cells
+
+
+class _Shape:
+    """A table's definition in the form that the loop needs, and its lives since the last flush."""
+
+    def __init__(self, relid: int, table: Table) -> None:
+        self.relid = relid
+        self.table = table
+        self.width = len(table.element_types)
+        self.key_width = len(table.key)
+        self.key = array("q", [*table.key, 0])
+        self.value_tag = _BINARY if table.binary else _TEXT
+        self.unique = table.matching is Matching.KEY
+        self.inserts_only = table.matching is Matching.NONE
+        self.in_order = table.in_order or self.width == 0
+        self.old_cells = numbers(self.width)
+        self.new_cells = numbers(self.width)
+        self.listed = False
+        self.moved = False
+        self.first_life = self.last_life = _NONE
+        self.vacated: list[int] = []
+
+
+def _count_frames(payload: bytes) -> int:
+    count = 0
+    at = 0
+    while at + 5 <= len(payload) and read_u32(payload, at) > 0:
+        at += 4 + read_u32(payload, at)
+        count += 1
+    if at != len(payload):
+        raise ProtocolError("a run's payload is truncated")
+    return count
+
+
+class Folder:
+    def __init__(self, payload: bytes, tables: dict[int, Table]) -> None:
+        capacity = _count_frames(payload)
+        self.payload = payload
+        self.data = payload
+        self.tables = tables
+        self.shapes: dict[int, _Shape] = {}
+        self.keys = KeyIndex(2 * capacity)
+        self.holder = numbers(2 * capacity)
+        self.assumed_free = bytearray(2 * capacity + 1)
+        self.origin = numbers(capacity)
+        self.latest = numbers(capacity)
+        self.next_life = numbers(capacity)
+        self.twin = numbers(capacity)  # the holder before this one, where equal rows share a key
+        self.row_at = numbers(capacity)
+        self.earlier = numbers(capacity)
+        self.lives = self.versions = self.changes = 0
+        self.unfolded = False  # some changes have no keys in the index
+        self.operations: list[Operation] = []
+
+        # The section: the changes since the last flush.
+        self.touched: list[_Shape] = []
+        self.section_start = self.section_changes = 0
+        self.irregular = False
+
+    def fold(self) -> list[Stretch]:
+        data = self.data
+        stretches = []
+        shape = None
+        start = at = 0
+        end = len(self.payload)
+        while at < end:
+            following = at + 4 + read_u32(data, at)
+            kind = data[at + 4]
+            if kind in (_INSERT, _UPDATE, _DELETE):
+                if at + 10 > following:
+                    raise ProtocolError("the publisher sent a truncated row change")
+                relid = read_u32(data, at + 5)
+                if shape is None or shape.relid != relid:
+                    shape = self.shape_of(relid)
+                self.changes += 1
+                if shape.in_order or (shape.inserts_only and kind != _INSERT):
+                    self.flush(at)
+                    self.go_in_order(at, following)
+                    self.unfolded = True
+                else:
+                    self.take(shape, kind, at + 9, following)
+            elif kind == _TRUNCATE:
+                self.changes += 1
+                self.flush(at)
+                self.go_in_order(at, following)
+                self.unfolded = True
+            elif kind == _MARK:
+                self.flush(at)
+                stretches.append(Stretch(start, at, self.operations))
+                self.operations = []
+                start = self.section_start = following
+            at = following
+        self.flush(end)
+        stretches.append(Stretch(start, end, self.operations))
+        return stretches
+
+    def key_hashes(self) -> bytes:
+        return self.keys.all_hashes()
+
+    def shape_of(self, relid: int) -> _Shape:
+        if relid not in self.shapes:
+            if relid not in self.tables:
+                raise ProtocolError(f"a run has a change to table {relid}, but not its definition")
+            self.shapes[relid] = _Shape(relid, self.tables[relid])
+        return self.shapes[relid]
+
+    def take(self, shape: _Shape, kind: int, at: int, end: int) -> int:
+        data = self.data
+        has_old = kind != _INSERT and data[at] in (_KEY, _OLD)
+        if has_old:
+            at = self.read_row(shape, at + 1, end, True)
+        new_at = at + 3
+        if kind != _DELETE:
+            if at >= end or data[at] != _NEW:
+                raise ProtocolError("the publisher sent a row change with no new row")
+            at = self.read_row(shape, at + 1, end, False)
+        if at != end or (kind == _DELETE and not has_old):
+            raise ProtocolError("the publisher sent a malformed row change")
+
+        self.section_changes += 1
+        if not shape.listed:
+            shape.listed = True
+            self.touched.append(shape)
+        if kind == _INSERT:
+            for column in range(shape.width):  # a row filter can make such an insert out of an update
+                self.irregular = self.irregular or data[shape.new_cells[column]] == _UNCHANGED
+            life = self.start_life(shape, _NONE)
+            if not shape.inserts_only:
+                self.arrive(shape, self.key_of(shape, True, False), life)
+            return self.add_version(life, new_at)
+        key = self.key_of(shape, not has_old, False)
+        life = self.leave(shape, key)
+        new_key = _NONE if kind == _DELETE else self.key_of(shape, True, True) if has_old else key
+        if new_key != key and self.assumed_free[key] == 1:
+            self.assumed_free[key] = 2
+            shape.vacated.append(key)
+        if kind == _DELETE:
+            self.latest[life] = _NONE
+            return 0
+        shape.moved = shape.moved or new_key != key
+        self.arrive(shape, new_key, life)
+        return self.add_version(life, new_at)
+
+    def read_row(self, shape: _Shape, at: int, end: int, old: bool) -> int:
+        """Check a row against the end of its message, and note where its cells are."""
+        data = self.data
+        if at + 2 > end or data[at] << 8 | data[at + 1] != shape.width:
+            raise ProtocolError("the publisher sent a row with the wrong number of columns")
+        at += 2
+        for column in range(shape.width):
+            if at >= end:
+                raise ProtocolError("the publisher sent a truncated row")
+            if old:
+                shape.old_cells[column] = at
+            else:
+                shape.new_cells[column] = at
+            tag = data[at]
+            if tag not in (_NULL, _UNCHANGED) and (tag != shape.value_tag or at + 5 > end):
+                raise ProtocolError("the publisher sent a malformed value")
+            at = skip_cell(data, at)
+        if at > end:
+            raise ProtocolError("the publisher sent a truncated value")
+        return at
+
+    def key_of(self, shape: _Shape, new: bool, has_old: bool) -> int:
+        data = self.data
+        store = self.keys.store
+        store.put_u32(shape.relid)
+        for place in range(shape.key_width):
+            column = shape.key[place]
+            cell = shape.new_cells[column] if new else shape.old_cells[column]
+            if data[cell] == _UNCHANGED and has_old:
+                cell = shape.old_cells[column]
+            self.irregular = self.irregular or data[cell] == _UNCHANGED
+            store.put(data, cell, skip_cell(data, cell) - cell)
+        return self.keys.intern()
+
+    def start_life(self, shape: _Shape, origin: int) -> int:
+        life = self.lives
+        self.lives += 1
+        self.origin[life] = origin
+        self.latest[life] = self.next_life[life] = self.twin[life] = _NONE
+        if shape.first_life == _NONE:
+            shape.first_life = life
+        else:
+            self.next_life[shape.last_life] = life
+        shape.last_life = life
+        return life
+
+    def leave(self, shape: _Shape, key: int) -> int:
+        """Take a row off its key."""
+        life = self.holder[key]
+        if life < 0:
+            self.irregular = self.irregular or (shape.unique and life == _NONE)
+            life = self.start_life(shape, key)
+        self.holder[key] = self.twin[life]
+        return life
+
+    def arrive(self, shape: _Shape, key: int, life: int) -> int:
+        if shape.unique and self.holder[key] == _UNKNOWN:
+            self.assumed_free[key] = 1
+        self.irregular = self.irregular or (shape.unique and self.holder[key] >= 0)
+        self.twin[life] = self.holder[key] if self.holder[key] >= 0 else _NONE
+        self.holder[key] = life
+        return 0
+
+    def add_version(self, life: int, at: int) -> int:
+        self.row_at[self.versions] = at
+        self.earlier[self.versions] = self.latest[life]
+        self.latest[life] = self.versions
+        self.versions += 1
+        return 0
+
+    def flush(self, end: int) -> int:
+        if self.section_changes == 0:
+            return 0
+        operations = []
+        self.irregular = self.irregular or self.section_changes < _MIN_CHANGES
+        for shape in self.touched:
+            if not self.irregular:
+                operations += self.net_effect(shape)
+            shape.listed = shape.moved = False
+            shape.first_life = _NONE
+            shape.vacated = []
+        if self.irregular:
+            self.go_in_order(self.section_start, end)
+        else:
+            self.operations += operations
+        self.keys.forget()
+        self.touched = []
+        self.section_start = end
+        self.section_changes = 0
+        self.irregular = False
+        return 0
+
+    def go_in_order(self, start: int, end: int) -> int:
+        last = self.operations[-1] if self.operations else None
+        if isinstance(last, InOrder):
+            self.operations[-1] = InOrder(last.start, end)
+        else:
+            self.operations.append(InOrder(start, end))
+        self.section_start = end
+        return 0
+
+    def net_effect(self, shape: _Shape) -> list[Operation]:
+        deleted, updated, inserted, probed = [], [], [], []
+        life = shape.first_life
+        while life != _NONE:
+            if self.origin[life] == _NONE:
+                if self.latest[life] != _NONE:
+                    inserted.append(life)
+            elif self.latest[life] == _NONE:
+                deleted.append(self.origin[life])
+            else:
+                updated.append(life)
+            life = self.next_life[life]
+        for key in shape.vacated:
+            if self.holder[key] == _NONE:
+                probed.append(key)
+
+        # Deletes come first and inserts last, so that a unique value is usually free before it is taken again.
+        operations: list[Operation] = []
+        if deleted:
+            operations.append(Delete(shape.relid, len(deleted), self.key_arrays(shape, deleted)))
+        if probed:
+            operations.append(ProbeAbsent(shape.relid, len(probed), self.key_arrays(shape, probed)))
+        if updated:
+            operations.append(self.update(shape, updated))
+        if inserted:
+            operations.append(self.insert(shape, inserted))
+        return operations
+
+    def gather(self, shape: _Shape, life: int) -> int:
+        """Put a life's newest value for each column in `new_cells`."""
+        data = self.data
+        version = self.latest[life]
+        newest = True
+        missing = 1
+        while missing and version != _NONE:
+            at = self.row_at[version]
+            missing = 0
+            for column in range(shape.width):
+                if newest or data[shape.new_cells[column]] == _UNCHANGED:
+                    shape.new_cells[column] = at
+                    missing += data[at] == _UNCHANGED
+                at = skip_cell(data, at)
+            version = self.earlier[version]
+            newest = False
+        return 0
+
+    def key_arrays(self, shape: _Shape, keys: list[int]) -> list[bytes]:
+        arrays = ArrayWriter([shape.table.element_types[column] for column in shape.table.key], len(keys))
+        data = self.keys.store.data
+        for key in keys:
+            at = self.keys.starts[key] + 4
+            for place in range(shape.key_width):
+                arrays.add(place, data, at)
+                at = skip_cell(data, at)
+        return [arrays.array(place) for place in range(shape.key_width)]
+
+    def update(self, shape: _Shape, lives: list[int]) -> Update:
+        rows = len(lives)
+        arrays = ArrayWriter(shape.table.element_types, rows)
+        kept = array("q", [0]) * shape.width
+        for life in lives:
+            self.gather(shape, life)
+            for column in range(shape.width):
+                cell = shape.new_cells[column]
+                arrays.add(column, self.data, cell)
+                kept[column] += self.data[cell] == _UNCHANGED
+        settled = () if shape.moved else shape.table.key
+        columns = [column for column in range(shape.width) if kept[column] < rows and column not in settled]
+        partial = [column for column in columns if kept[column]]
+        flags = ArrayWriter([_BOOLEAN_OID] * len(partial), rows)
+        if partial:
+            for life in lives:
+                self.gather(shape, life)
+                for place, column in enumerate(partial):
+                    flags.add(place, _FLAGS, 6 if self.data[shape.new_cells[column]] == _UNCHANGED else 0)
+        keys = self.key_arrays(shape, [self.origin[life] for life in lives])
+        values = [arrays.array(column) for column in columns]
+        unchanged = [flags.array(place) for place in range(len(partial))]
+        return Update(shape.relid, rows, keys, tuple(columns), values, tuple(partial), unchanged)
+
+    def insert(self, shape: _Shape, lives: list[int]) -> Copy | Insert:
+        if len(lives) >= _MIN_COPY_ROWS:
+            writer = CopyWriter(shape.table.binary, 16 * shape.width * len(lives))
+            for life in lives:
+                self.gather(shape, life)
+                writer.add(self.data, shape.new_cells, shape.width)
+            return Copy(shape.relid, len(lives), writer.finish())
+        arrays = ArrayWriter(shape.table.element_types, len(lives))
+        for life in lives:
+            self.gather(shape, life)
+            for column in range(shape.width):
+                arrays.add(column, self.data, shape.new_cells[column])
+        return Insert(shape.relid, len(lives), [arrays.array(column) for column in range(shape.width)])
