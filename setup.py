@@ -34,6 +34,7 @@ setup(
             "matplotlib>=3.8",
             "mypy~=2.5.0",  # a new minor version of a checker finds new faults in unchanged code
             "psutil>=6",
+            "pyhamcrest>=2",  # for Beam's own runner tests
             "pytest>=8",
             "pytest-timeout>=2.3",
             "pytest-xdist>=3.6",

@@ -64,7 +64,7 @@ from_debian() {
 # launchers PREFIX DIRECTORY PROGRAM...: writes scripts that run unpacked programs with their unpacked libraries.
 launchers() {
     local directory=$2 libraries program
-    libraries=$(printf '%s:' "$1"/usr/lib/*-linux-gnu* "$1"/lib/*-linux-gnu*)
+    libraries=$(printf '%s:' "$1"{/usr,}/lib/"$(uname -m)"-linux-gnu)
     shift 2
     mkdir -p "$directory"
     for program in "$@"; do
@@ -166,17 +166,18 @@ have_java() {
         [ "${major:-0}" -ge 17 ]
 }
 
+java_from_debian() {
+    local prefix=$tools/openjdk-$1-jre-headless
+    from_debian "openjdk-$1-jre-headless" && launchers "$prefix" .venv/bin "$prefix/usr/lib/jvm/java-$1"-*/bin/java
+}
+
 # Spark needs Java 17 or later. One that is fetched goes on the virtual environment's PATH.
 want_java() {
     have_java && return
     unset JAVA_HOME
     have_java && return
-    if from_conda java openjdk=17; then
-        ln -sfn "$tools/java/bin/java" .venv/bin/java
-    elif from_debian default-jre-headless; then
-        local programs=("$tools"/default-jre-headless/usr/lib/jvm/java-*/bin/java)
-        launchers "$tools/default-jre-headless" .venv/bin "${programs[0]}"
-    fi
+    { from_conda java openjdk=17 && ln -sfn "$tools/java/bin/java" .venv/bin/java; } ||
+        java_from_debian 17 || java_from_debian 21 || true
     hash -r
     have_java || say "Java 17 or later is not to be had here, so the Spark runner will not work."
 }

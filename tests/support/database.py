@@ -83,12 +83,15 @@ class Database:
     def row_texts(self, table, columns):
         return Counter(self.column(_texts(table, columns)))
 
+    def disconnect(self):
+        while self._connections:
+            self._connections.pop().close()
+
     def drop(self):
         """Drop the database with its connections, prepared transactions, subscriptions and slots."""
         if not self.server.running:
             self.server.start()
-        for connection in self._connections:
-            connection.close()
+        self.disconnect()
         for gid in self.column("select gid from pg_prepared_xacts where database = current_database()"):
             self.sql(sql.SQL("rollback prepared {}").format(gid))
         for name in self.column(
@@ -97,7 +100,7 @@ class Database:
             for step in ("alter subscription {} disable", "alter subscription {} set (slot_name = none)"):
                 self.sql(sql.SQL(step).format(sql.Identifier(name)))
             self.sql(sql.SQL("drop subscription {}").format(sql.Identifier(name)))
-        self._own.close()
+        self.disconnect()
         with psycopg.connect(self.server.dsn(), autocommit=True) as admin:
             admin.execute("select pg_terminate_backend(pid) from pg_stat_activity where datname = %s", [self.name])
             # An inactive slot goes with its database; an active one would make the drop fail.
