@@ -37,12 +37,17 @@ class Database:
         self._connections.append(connection)
         return connection
 
-    def sql(self, query, params=None):
-        """Run statements, as one transaction unless they say otherwise, and return the last one's rows."""
+    def run(self, query, params=None):
+        """Run statements, as one transaction unless they say otherwise, and return a cursor on the last one."""
         cursor = self._connection().execute(query, params)
         while cursor.nextset():
             pass
-        return cursor.fetchall() if cursor.description else []
+        return cursor
+
+    def sql(self, query, params=None):
+        """Run statements, and return the last one's rows."""
+        cursor = self.run(query, params)
+        return cursor.fetchall() if cursor.description is not None else []
 
     def each(self, *queries):
         """Run each query as its own transaction."""

@@ -1,0 +1,1 @@
+"""Runs walbeam beside PostgreSQL's own subscriber. See `python -m benchmarks --help`."""

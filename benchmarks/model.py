@@ -1,0 +1,64 @@
+"""What the benchmark runs (a workload), and who runs it (a variant)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from tests.support.command import MODULE
+
+Figures = dict[str, float]
+
+
+class BenchmarkError(Exception):
+    """A run gave no figure that can be trusted."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A way to subscribe. A script in `program` gets the arguments and WALBEAM_* variables that the command would."""
+
+    name: str
+    title: str
+    options: tuple[str, ...] = ()
+    program: tuple[str, ...] = MODULE
+
+
+NATIVE = Variant("native", "Native")
+WALBEAM = Variant("walbeam", "walbeam")
+SPARK = Variant("spark", "Spark", ("--runner", "spark"))
+CHANGE_LOG = Variant("change-log", "`--change-log`", ("--change-log", "change-log"))
+ONE_WRITER = Variant("writers-1", "`--writers 1`", ("--writers", "1"))
+FOUR_WRITERS = Variant("writers-4", "`--writers 4`", ("--writers", "4"))
+FLOORS = Variant("floors", "Floors")  # not a subscriber: each server's share of the work, done alone
+
+
+class Method(Enum):
+    BACKLOG = auto()
+    COPY = auto()
+    LARGE_COMMIT = auto()
+    SMALL_COMMITS = auto()
+    IDLE = auto()
+    VERIFY = auto()
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    title: str
+    group: str
+    schema: str
+    rows: str = ""  # there before the subscription; it must give the same rows on both servers
+    load: Sequence[str] = ()
+    changes: int = 0  # row changes in the load, or rows to copy or compare
+    method: Method = Method.BACKLOG
+    goal: float | None = None  # native's time divided by walbeam's
+    in_mean: bool = False
+    variants: tuple[Variant, ...] = (NATIVE, WALBEAM)
+    source_only: str = ""
+    target_only: str = ""
+    walbeam_options: tuple[str, ...] = ()
+    native_options: Mapping[str, str] = field(default_factory=dict)
+    source_round_trip: float = 0.0  # seconds added by a proxy
+    target_round_trip: float = 0.0
