@@ -18,7 +18,7 @@ from tests.support import Database, Walbeam
 class Native:
     """PostgreSQL's own subscriber at its best."""
 
-    # Its last step, to "ready", waits for a timer or the next change. That is not counted against it.
+    # The last step, to "ready", can wait for a timer or the next change. It is counted on neither side.
     COPIED = "select bool_and(srsubstate in ('s', 'r')) from pg_subscription_rel"
 
     def __init__(self, bench: Bench, target: Database) -> None:
@@ -55,7 +55,7 @@ class Native:
 class Process:
     """walbeam, run as a user runs it."""
 
-    COPIED = "select bool_and(state = 'ready') from walbeam.tables"
+    COPIED = "select bool_and(state in ('synced', 'ready')) from walbeam.tables"
 
     def __init__(self, bench: Bench, target: Database, variant: Variant) -> None:
         variables = {

@@ -165,7 +165,7 @@ def latency(n: Scaled) -> Iterator[Workload]:
 
 def shapes(n: Scaled) -> Iterator[Workload]:
     workload = partial(Workload, group="wide", goal=1)
-    count = n(70_000)
+    count = n(140_000)
     usual = mixed(count, n(100_000))
     widened = "alter table events alter account type bigint"  # a type that differs rules the binary format out
     yield workload("text", "Text format", target_only=widened, native_options={"binary": "false"}, **usual)
@@ -179,8 +179,8 @@ def shapes(n: Scaled) -> Iterator[Workload]:
             lambda i: f"{i} % 97, 'k' || {i} % 5, {i}",
         ),
     ):
-        yield workload(f"{name}-keys", f"Keys of type {name}", **keyed(count, columns, key, value))
-    count = n(30_000)
+        yield workload(f"{name}-keys", f"Primary key: {name}", **keyed(count, columns, key, value))
+    count = n(60_000)
     columns = ", ".join(f"c{number} {'int' if number % 2 else 'text'}" for number in range(1, 100))
     values = ", ".join(f"i + {number}" if number % 2 else "'value ' || i" for number in range(1, 100))
     transaction = f"insert into wide values (i, {values}); update wide set c1 = c1 + 1 where id = (i + 1) / 2"
@@ -190,21 +190,21 @@ def shapes(n: Scaled) -> Iterator[Workload]:
     body = "jsonb_build_object('id', i, 'name', md5(i::text), 'tags', array[i, 2, 3], 'at', jsonb_build_object('x', i))"
     noise = "(select string_agg(md5(i || '/' || part), '') from generate_series(1, 200) part)"
     for name, title, count, attachment in (
-        ("jsonb", "jsonb values", n(50_000), "null"),
-        ("toast", "TOAST values of 6 kB, unchanged by the updates", n(12_000), noise),
+        ("jsonb", "jsonb values", n(100_000), "null"),
+        ("toast", "TOAST values of 6 kB, unchanged by the updates", n(15_000), noise),
     ):
         transaction = f"""
             insert into documents values (i, 0, {body}, {attachment});
             update documents set version = version + 1, body = body || '{{"seen": true}}' where id = (i + 1) / 2"""
         yield workload(name, title, schema=schema, load=[each(count, transaction)], changes=2 * count)
-    count = n(150_000)
+    count = n(200_000)
     load = [each(count, f"delete from events where id = {scattered(2 * count)}")]
     yield workload("deletes", "Deletes", schema=EVENTS, rows=events(2 * count), load=load, changes=count)
 
 
 def circumstances(n: Scaled) -> Iterator[Workload]:
     workload = partial(Workload, group="wide", goal=1)
-    count, tables = n(60_000), n(500)
+    count, tables = n(100_000), n(500)
     transaction = f"""
         execute format('insert into events_%s values (%s)', i % {tables}, $${event("$1")}$$) using i;
         execute format('update events_%s set amount = amount + 1 where id = $1', (i + 1) / 2 % {tables})
@@ -215,9 +215,9 @@ def circumstances(n: Scaled) -> Iterator[Workload]:
         create function pass() returns trigger language plpgsql as 'begin return new; end';
         create trigger pass before insert or update on events for each row execute function pass();
         alter table events enable replica trigger pass"""
-    usual = mixed(n(50_000), n(100_000))
+    usual = mixed(n(100_000), n(100_000))
     yield workload("row-by-row", "Row by row, because of a replica trigger", target_only=trigger, **usual)
-    count = n(1_500)
+    count = n(7_000)
     load = [
         statement
         for number in range(1, count + 1)
