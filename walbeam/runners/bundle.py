@@ -11,6 +11,7 @@ from apache_beam.coders import WindowedValueCoder
 from apache_beam.portability.api import beam_fn_api_pb2
 from apache_beam.runners.pipeline_context import PipelineContext
 
+from walbeam.runners.metrics import Reading
 from walbeam.runners.stages import Edge, Stage
 from walbeam.runners.state import Clock, Key, KeyState
 
@@ -42,8 +43,7 @@ class Outcome:
     outputs: dict[str, list[Element]]
     states: dict[Key, KeyState]
     residuals: list[Residual]
-    metrics: list[bytes]
-    """Serialized MonitoringInfo messages, whose class cannot be pickled."""
+    metrics: list[Reading]
 
 
 class StageTypes:

@@ -10,7 +10,7 @@ class DirectEngine(Engine):
     """Passes elements from step to step as they are, without encoding them."""
 
     def runner(self, name: str, parallelism: int = 1) -> EpochRunner:
-        return EpochRunner(name, parallelism)
+        return EpochRunner(parallelism)
 
     def check_shared(self, directory: str) -> None:
         """One process sees its own files."""

@@ -14,15 +14,13 @@ from contextlib import ExitStack
 from multiprocessing.pool import ThreadPool
 from typing import Any, Protocol
 
-from apache_beam.metrics import monitoring_infos
 from apache_beam.options.pipeline_options import PipelineOptions
-from apache_beam.portability.api import metrics_pb2
-from apache_beam.runners.portability.fn_api_runner.fn_runner import RunnerResult
-from apache_beam.runners.runner import PipelineRunner, PipelineState
+from apache_beam.runners.runner import PipelineResult, PipelineRunner, PipelineState
 from apache_beam.transforms.environments import EmbeddedPythonEnvironment, Environment
 from apache_beam.transforms.window import GlobalWindows
 
 from walbeam.runners.bundle import Bundle, Element, Outcome, Residual, StageTypes
+from walbeam.runners.metrics import Totals
 from walbeam.runners.stages import Edge, Graph, Kind, Stage, translate
 from walbeam.runners.state import END_OF_TIME, START_OF_TIME, Clock, Key, KeyState
 from walbeam.runners.worker import Worker
@@ -41,21 +39,31 @@ class Executors(Protocol):
 class EpochRunner(PipelineRunner):
     """Runs a pipeline on the calling thread, until its sources end or a step raises."""
 
-    def __init__(self, name: str, parallelism: int = 1, executors: Executors | None = None) -> None:
+    def __init__(self, parallelism: int, executors: Executors | None = None) -> None:
         if parallelism < 1:
             raise ValueError(f"parallelism must be at least 1, not {parallelism}")
-        self.name = name
         self.parallelism = parallelism
         self.executors = executors
 
     def default_environment(self, options: PipelineOptions) -> Environment:
         return EmbeddedPythonEnvironment()
 
-    def run_portable_pipeline(self, pipeline: Any, options: PipelineOptions) -> RunnerResult:
+    def run_portable_pipeline(self, pipeline: Any, options: PipelineOptions) -> PipelineResult:
         graph = translate(pipeline, distributed=self.executors is not None)
         with ExitStack() as cleanup:
-            metrics = _Execution(self, graph, cleanup).run()
-        return RunnerResult(PipelineState.DONE, {self.name: metrics})
+            return _Finished(_Execution(self, graph, cleanup).run())
+
+
+class _Finished(PipelineResult):
+    def __init__(self, metrics: Totals) -> None:
+        super().__init__(PipelineState.DONE)
+        self._metrics = metrics
+
+    def wait_until_finish(self, duration: int | None = None) -> str:
+        return PipelineState.DONE
+
+    def metrics(self) -> Totals:
+        return self._metrics
 
 
 def _wall_clock() -> int:
@@ -76,7 +84,7 @@ class _Execution:
         self._side_inputs: dict[str, list[Element]] = {}
         self._deferred: list[tuple[int, Residual]] = []
         self._states: dict[Key, KeyState] = {}
-        self._metrics: list[Any] = []
+        self._metrics = Totals()
         for stage in graph.stages:
             self._side_inputs.update({collection: [] for collection in stage.side_collections})
             for edge in stage.entries:
@@ -85,7 +93,7 @@ class _Execution:
                 else:
                     self._readers[edge.collection].append(edge)
 
-    def run(self) -> list[Any]:
+    def run(self) -> Totals:
         """Run epochs until nothing is pending, and return the pipeline's metrics."""
         while self._holds():
             worked = [self._advance(stage) for stage in self._graph.stages]
@@ -209,9 +217,7 @@ class _Execution:
                 self._states.pop(key, None)
         now = _wall_clock()
         self._deferred += [(now + int(residual.delay_seconds * 1e6), residual) for residual in outcome.residuals]
-        if outcome.metrics:
-            reported = map(metrics_pb2.MonitoringInfo.FromString, outcome.metrics)
-            self._metrics = list(monitoring_infos.consolidate([*self._metrics, *reported]))
+        self._metrics.add(outcome.metrics)
 
 
 def _map_lanes(run: Callable[[int], Outcome], count: int) -> list[Outcome]:

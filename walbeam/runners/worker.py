@@ -23,6 +23,7 @@ from apache_beam.utils.counters import CounterFactory
 
 from walbeam.errors import WalbeamError
 from walbeam.runners.bundle import Bundle, Element, Outcome, Residual, StageTypes
+from walbeam.runners.metrics import take_readings
 from walbeam.runners.stages import Edge, Kind, Stage, Step
 from walbeam.runners.state import START_OF_TIME, Key, StateHandler, TimerChannel, TimerQueue
 
@@ -164,9 +165,9 @@ class Worker:
             for operation in reversed(self._consumers_first):
                 operation.finish()
             metrics = []
-            for name, operation in self._steps.items():
+            for operation in self._steps.values():
                 operation.finalize_bundle()
-                metrics += [info.SerializeToString() for info in operation.user_monitoring_infos(name).values()]
+                metrics += take_readings(operation.metrics_container)
                 operation.reset()
         self._state.load({}, {})
         return Outcome(

@@ -45,6 +45,7 @@ _DEFAULTS = {
     "spark.locality.wait": "0",
     "spark.broadcast.compress": "false",
     "spark.python.unix.domain.socket.enabled": "true",
+    "spark.python.unix.domain.socket.dir": "/tmp",  # a container's own directory is too long for a socket's name
     # An epoch travels inside its tasks and their results.
     "spark.rpc.message.maxSize": "1024",
     "spark.task.maxDirectResultSize": "512m",
@@ -160,7 +161,8 @@ def _jvm(master: str) -> Iterator[None]:
             gateway = launch_gateway(conf, {"stdout": output, "stderr": output, "start_new_session": True})
     except (PySparkException, OSError):
         relay.join(_EXIT_SECONDS)
-        cause = next((line for line in reversed(last_lines) if line and not line[0].isspace()), "no output")
+        # Spark's scripts add complaints of their own after Java's.
+        cause = next((line for line in last_lines if "Error" in line or "Exception" in line), " ".join(last_lines))
         raise PrerequisiteError(f"Java could not start Spark: {cause[:300]}. {fix}") from None
     SparkContext._ensure_initialized(gateway=gateway)
     try:

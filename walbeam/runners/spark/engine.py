@@ -54,11 +54,12 @@ class SparkEngine(Engine):
             )
         with ExitStack() as cleanup:
             self.context = running or cleanup.enter_context(own_context(master))
+            self.is_local = is_local(str(self.context.master))
             self._check_installation()
             self._cleanup = cleanup.pop_all()
 
     def runner(self, name: str, parallelism: int = 1) -> EpochRunner:
-        return EpochRunner(name, parallelism, _Jobs(self, name, parallelism))
+        return EpochRunner(parallelism, _Jobs(self, name, parallelism))
 
     def close(self) -> None:
         self._is_closed = True
@@ -111,13 +112,19 @@ class SparkEngine(Engine):
 
     def _ask_executors(self, purpose: str, question: Callable[[], Answer]) -> list[Answer]:
         """Call a function in as many tasks as there are slots, which Spark deals out over the executors."""
-        timeout = threading.Timer(_EXECUTOR_WAIT_SECONDS, self._cancel_jobs, [group := f"{self._job_group}-check"])
+        group = f"{self._job_group}-check"
+        timeout = threading.Timer(_EXECUTOR_WAIT_SECONDS, self._cancel_jobs, [group])
         timeout.daemon = True
+        timeout.start()
+        answers: list[Answer] = []
         try:
             with self.job(f"walbeam: {purpose}", group=group):
-                count = 1 if is_local(self.context.master) else self.context.defaultParallelism
-                timeout.start()
-                return self.context.parallelize(range(count), count).map(lambda _: question()).collect()
+                asked = 0
+                # Executors that join meanwhile, as they do at the start, are asked in a further round.
+                while (present := self.context._jsc.sc().getExecutorMemoryStatus().size()) > asked:
+                    count = 1 if self.is_local else self.context.defaultParallelism
+                    answers += self.context.parallelize(range(count), count).map(lambda _: question()).collect()
+                    asked = present
         except WalbeamError as error:
             if isinstance(error, TransientError) and "cancelled" not in str(error):
                 raise
@@ -127,6 +134,7 @@ class SparkEngine(Engine):
             ) from None
         finally:
             timeout.cancel()
+        return answers
 
     @contextmanager
     def job(self, description: str, pool: str = "walbeam-batch", group: str | None = None) -> Iterator[None]:
@@ -183,7 +191,7 @@ class _Jobs:
     def slots(self) -> int:
         with self._engine.short_errors():
             slots = self._context.defaultParallelism
-        return min(slots, os.cpu_count() or 1) if is_local(self._context.master) else slots
+        return min(slots, os.cpu_count() or 1) if self._engine.is_local else slots
 
     def run(self, stage: Stage, bundles: list[Bundle]) -> list[Outcome]:
         chain = [stage]
