@@ -56,7 +56,7 @@ class EpochRunner(PipelineRunner):
 
 class _Finished(PipelineResult):
     def __init__(self, metrics: Totals) -> None:
-        super().__init__(PipelineState.DONE)
+        super().__init__(PipelineState.DONE)  # type: ignore[no-untyped-call]
         self._metrics = metrics
 
     def wait_until_finish(self, duration: int | None = None) -> str:

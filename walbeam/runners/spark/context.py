@@ -147,8 +147,6 @@ def _jvm(master: str) -> Iterator[None]:
     if not shutil.which("java", path=os.path.join(java_home, "bin") if java_home else None):
         where = f"in JAVA_HOME ({java_home})" if java_home else "on PATH"
         raise PrerequisiteError(f"Spark needs Java, and there is none {where}. {fix}")
-    if is_local(master):
-        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
 
     last_lines: deque[str] = deque(maxlen=50)
     reading_end, writing_end = os.pipe()
@@ -156,7 +154,11 @@ def _jvm(master: str) -> Iterator[None]:
     relay.start()
     conf = SparkConf(loadDefaults=False).setAll(list(_JVM_SETTINGS.items()))
     try:
-        with open(writing_end, "wb") as output:
+        with open(writing_end, "wb") as output, ExitStack() as restore:
+            # Only the environment can keep the web UI off other interfaces.
+            if is_local(master) and "SPARK_LOCAL_IP" not in os.environ:
+                os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+                restore.callback(os.environ.pop, "SPARK_LOCAL_IP")
             # In a session of its own, it outlives a signal to the process group, so the driver can end in order.
             gateway = launch_gateway(conf, {"stdout": output, "stderr": output, "start_new_session": True})
     except (PySparkException, OSError):

@@ -162,7 +162,9 @@ class SparkEngine(Engine):
             yield
         except Exception as error:
             if not self._is_running():
-                raise WalbeamError("Spark has stopped; start walbeam again to go on") from None
+                raise WalbeamError(
+                    "Spark has stopped; start again to go on. If it ran out of memory, raise spark.driver.memory"
+                ) from None
             if isinstance(error, Py4JError):
                 raise TransientError(f"Spark gave up on a job: {brief(error)}") from None
             raise
