@@ -80,9 +80,9 @@ def parse_size(text: str) -> int:
     return int(float(parts[1]) * 1024 ** " kmgt".index((parts[2] or " ").lower()))
 
 
-def split_list(values: Iterable[str]) -> list[str]:
-    """Flatten values that may each be a list with commas. Double quotes protect a comma."""
-    items = (item.strip() for value in values for item in re.findall(r'(?:"[^"]*"|[^,])+', value))
+def split_list(values: Iterable[str], separator: str = ",") -> list[str]:
+    """Flatten values that may each be a list themselves. Double quotes protect a separator."""
+    items = (item.strip() for value in values for item in re.findall(f'(?:"[^"]*"|[^{separator}])+', value))
     return [item for item in items if item]
 
 

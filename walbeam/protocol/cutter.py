@@ -64,6 +64,7 @@ class RunCutter:
         self._sequence = 0
         self._sent_lsn = position
         self._halt_when_clear = False
+        self._clear_lsn = END_OF_LOG
         self._definitions: dict[int, bytes] = {}
         self._tables: dict[int, Table] = {}
         self._stream: OpenStream | None = None  # the one that the payload belongs to
@@ -81,13 +82,14 @@ class RunCutter:
 
     def halt_at(self, lsn: int) -> None:
         """Take no transaction that finishes at or past this position."""
-        self.scanner.halt_lsn = lsn
+        self.scanner.halt_lsn = min(lsn, self._clear_lsn)
 
     def halt_when_clear(self) -> None:
         """Halt at the first position that no prepared transaction spans."""
         self._halt_when_clear = True
         if not self.prepared and self.scanner.state != SINGLE:
-            self.halt_at(min(self.scanner.halt_lsn, self.position))
+            self._clear_lsn = min(self._clear_lsn, self.position)
+            self.halt_at(self.scanner.halt_lsn)
 
     def feed(self, wire: bytearray, at: int, end: int) -> int:
         """Return where it stopped: at an incomplete message, at one that is not CopyData, or at the halt."""
@@ -244,6 +246,7 @@ class RunCutter:
         if scanner.state == IDLE:
             self.flush()
         facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
+        scanner.has_skipped |= facts["skipped"]
         if isinstance(ending, messages.StreamCommit | messages.StreamPrepare):
             stream = self._router.open.get(ending.xid)
             if stream is None:
@@ -272,7 +275,9 @@ class RunCutter:
         payload = scanner.payload
         whole, unfinished = payload.copy(0, scanner.boundary), payload.copy(scanner.boundary, payload.size)
         ending = Commit(scanner.commit_lsn, scanner.end_lsn, scanner.commit_time, 0)
-        self._emit(Kind.BLOCK, payload=whole, tables=dict(self._tables), ending=ending, transactions=scanner.transactions)
+        self._emit(
+            Kind.BLOCK, payload=whole, tables=dict(self._tables), ending=ending, transactions=scanner.transactions
+        )
         scanner.boundary = scanner.transactions = payload.size = 0
         if unfinished:
             scanner.keep(unfinished)

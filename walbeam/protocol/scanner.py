@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import cython
 
+from walbeam.errors import ProtocolError
 from walbeam.protocol.lsn import END_OF_LOG
 
 if not cython.compiled:  # compiled, these come from the .pxd
@@ -19,6 +20,26 @@ _BEGIN_SIZE, _COMMIT_SIZE = 21, 26
 _COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _MARK = b"dwBCIUDX"
 
 
+def unwrap(wire: bytearray) -> bytes:
+    """Remove the whole CopyData messages from the start of the wire, and give their contents."""
+    data = wire
+    end = len(wire)
+    contents = Buffer(0)
+    at = 0
+    while at + 5 <= end and data[at] == _COPY_DATA:
+        following = at + 1 + read_u32(data, at + 1)
+        if following < at + 5:
+            raise ProtocolError("the publisher sent a message with an impossible length")
+        if following > end:
+            break
+        if contents.capacity == 0:
+            contents.grow(end)
+        contents.put(data, at + 5, following - at - 5)
+        at = following
+    del wire[:at]
+    return contents.copy(0, contents.size)
+
+
 class Scanner:
     def __init__(self, size_limit: int) -> None:
         self.size_limit = size_limit
@@ -28,6 +49,7 @@ class Scanner:
         self.state = _IDLE
         self.halt_lsn = END_OF_LOG
         self.skip_lsn = 0
+        self.has_skipped = False
 
         # The transaction in progress.
         self.xid = 0
@@ -92,6 +114,7 @@ class Scanner:
                 self.finish_lsn = lsn
                 self.xid = read_u32(data, body + 17)
                 self.dropping = lsn == self.skip_lsn
+                self.has_skipped = self.has_skipped or self.dropping
                 self.frame(kind, data, body + 1, following)
             elif kind == _COMMIT and self.state == _ORDINARY and size == _COMMIT_SIZE:
                 if read_u64(data, body + 2) != self.finish_lsn:

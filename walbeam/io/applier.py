@@ -1,0 +1,237 @@
+"""Hands batches to writers, each on a thread of its own, and keeps their commits in the publisher's order.
+
+Who waits for whom, and why each wait ends:
+
+- Every commit, prepare and abort gets a *turn*, in the order of submission, and is done only in its turn.
+- A batch starts after the earlier turns whose rows it may touch: all of them, unless it is a block whose footprint shows
+  otherwise. Each writer takes its batches in order. So these waits point only backwards, and cannot form a cycle.
+- A row lock on the target can point forwards: a writer may wait for a streamed transaction whose end comes later, or for
+  a later block. The server cannot see that cycle. `Watchdog` does, and the stream restarts without the overlap.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from walbeam.errors import RefusedError, RestartNeeded
+from walbeam.io.backlog import WRITER_LIMIT, weight
+from walbeam.io.connections import Interrupted
+from walbeam.io.writer import Destination, Writer
+from walbeam.protocol.batches import Batch, Footprint
+from walbeam.protocol.changes import Change, read_frames
+from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare, Truncate
+from walbeam.protocol.runs import Kind, Run
+
+# Called in its turn, just before each commit that moves the position. It may add to the open transaction.
+BeforeCommit = Callable[[Writer, Run, Ending], None]
+
+
+@dataclass(frozen=True)
+class _Job:
+    batch: Batch
+    after: int  # starts once this many turns are done
+    turn: int | None
+    done: Callable[[], None]
+
+
+@dataclass
+class Lane:
+    purpose: str
+    jobs: deque[_Job] = field(default_factory=deque)
+    load: int = 0
+    writer: Writer | None = None
+    thread: threading.Thread | None = None
+    xid: int = 0  # of the streamed transaction that it holds
+
+
+def _meet(first: Footprint | None, second: Footprint | None) -> bool:
+    if first is None or second is None or first.everything or second.everything:
+        return True
+    shared = first.versions.keys() & second.versions.keys()
+    whole = first.whole_tables | second.whole_tables
+    if any(relid in whole or first.versions[relid] != second.versions[relid] for relid in shared):
+        return True
+    ours, theirs = (np.frombuffer(footprint.key_hashes, np.uint64) for footprint in (first, second))
+    return bool(shared) and np.intersect1d(ours, theirs, assume_unique=True).size > 0
+
+
+class Applier:
+    def __init__(
+        self,
+        destination: Destination,
+        position: int,
+        ordinary_writers: int,
+        streaming_writers: int,
+        prepared: set[int],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self.position = position  # durable on the target
+        self.before_commit: BeforeCommit | None = None
+        self.lanes = [Lane(f"writer {number}") for number in range(ordinary_writers)]
+        self.lanes += [Lane(f"stream writer {number}") for number in range(streaming_writers)]
+        self._ordinary = self.lanes[:ordinary_writers]
+        self._destination = destination
+        self._prepared = prepared
+        self._fail = fail
+        self._stop = threading.Event()
+        self._changed = threading.Condition()
+        self._turns = 0
+        self._turns_done = 0
+        self._open_turns: deque[tuple[int, Footprint | None]] = deque()
+        self._counts: Counter[str] = Counter()  # stored with the next commit
+
+    def submit(self, batch: Batch, done: Callable[[], None] = lambda: None) -> None:
+        """Queue a batch. Calls must come in the order of the commit sequence."""
+        run = batch.run
+        if run.kind is Kind.PLACEHOLDER:
+            with self._changed:
+                self._counts.update(run.counts)
+            done()
+            return
+        after = self._depends_on(batch)
+        with self._changed:
+            turn = None
+            if run.ending or run.kind is Kind.ABORT:
+                turn = self._turns
+                self._turns += 1
+                self._open_turns.append((turn, batch.footprint))
+            lane = self._lane_for(run, follows_last=after >= self._turns - 1 or self._turns_done >= self._turns - 1)
+            lane.jobs.append(_Job(batch, after, turn, done))
+            lane.load += weight(run)
+            if lane.thread is None:
+                lane.thread = threading.Thread(target=self._work, args=(lane,), name=lane.purpose, daemon=True)
+                lane.thread.start()
+            self._changed.notify_all()
+
+    def wait_for_room(self, run: Run) -> None:
+        """For batches that the backlog does not count: those read from spill files."""
+        self._wait(lambda: self._lane_for(run, True).load < WRITER_LIMIT // 2)
+
+    def drain(self) -> None:
+        self._wait(lambda: self._turns_done == self._turns)
+
+    def stop(self) -> None:
+        self._stop.set()
+        with self._changed:
+            self._changed.notify_all()
+
+    def close(self) -> list[int]:
+        """Give the writers' backends. One that was busy or blocked has not noticed that it is cut off."""
+        self.stop()
+        for lane in self.lanes:
+            if lane.thread:
+                lane.thread.join()
+        return [lane.writer.pid for lane in self.lanes if lane.writer]
+
+    def _depends_on(self, batch: Batch) -> int:
+        if batch.run.kind is Kind.ABORT:  # at once, since an earlier writer may be waiting for its locks
+            return 0
+        with self._changed:
+            earlier = list(self._open_turns)
+        return next((turn + 1 for turn, footprint in reversed(earlier) if _meet(footprint, batch.footprint)), 0)
+
+    def _lane_for(self, run: Run, follows_last: bool) -> Lane:
+        if run.writer is not None:
+            return self.lanes[len(self._ordinary) + run.writer]
+        if run.kind is not Kind.BLOCK or follows_last:
+            return self._ordinary[0]
+        return min(self._ordinary, key=lambda lane: len(lane.jobs))
+
+    def _wait(self, condition: Callable[[], object]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stop.is_set() or condition())
+        if self._stop.is_set():
+            raise Interrupted("stopped")
+
+    def _work(self, lane: Lane) -> None:
+        try:
+            lane.writer = Writer(self._destination, lane.purpose, self._stop)
+            while True:
+                self._wait(lambda: lane.jobs and self._turns_done >= lane.jobs[0].after)
+                self._take_next(lane, lane.writer)
+        except Interrupted:
+            pass
+        except BaseException as error:
+            if isinstance(error, RefusedError) and not error.lsn:  # it may yet abort, and has no LSN to report
+                error = RestartNeeded(f"The target refuses the streamed transaction {lane.xid}.", frozenset({lane.xid}))
+            self._fail(error)
+        finally:
+            if lane.writer:
+                lane.writer.connection.close()
+
+    def _take_next(self, lane: Lane, writer: Writer) -> None:
+        job = lane.jobs[0]
+        run = job.batch.run
+        lane.xid = run.xid if run.writer is not None else 0
+        with self._changed:
+            self._counts.update(() if run.ending else run.counts)
+        if run.kind is Kind.BLOCK:
+            self._apply_block(writer, job)
+        elif run.kind is Kind.ABORT:
+            writer.rollback_to(run.rollback_to) if run.rollback_to else writer.rollback()
+        elif run.payload:
+            writer.apply(job.batch)
+        if job.turn is not None:
+            self._await_turn(job)
+        if run.ending:
+            self._end(writer, run, run.ending)
+        with self._changed:
+            lane.jobs.popleft()
+            lane.load -= weight(run)
+            if job.turn is not None:
+                self._turns_done += 1
+                self._open_turns.popleft()
+            self._changed.notify_all()
+        job.done()
+
+    def _await_turn(self, job: _Job) -> None:
+        self._wait(lambda: self._turns_done == job.turn)
+
+    def _apply_block(self, writer: Writer, job: _Job) -> None:
+        batch, run = job.batch, job.batch.run
+        alone = self._turns_done == job.turn
+        if writer.try_block(batch):
+            return
+        self._await_turn(job)
+        if not alone and writer.try_block(batch):
+            return
+        try:
+            writer.replay(run, 0, len(run.payload))
+            writer.changes = batch.changes
+        except RefusedError as refused:
+            writer.rollback()
+            self._commit_before(writer, run, refused.lsn)
+            raise
+
+    def _commit_before(self, writer: Writer, run: Run, lsn: int) -> None:
+        """Commit the block's transactions that come before the refused one."""
+        last, end, transactions, changes, seen = None, 0, 0, 0, 0
+        for at, frame in read_frames(run.payload, run.tables):
+            seen += isinstance(frame, Change | Truncate)
+            if isinstance(frame, Commit) and frame.lsn < lsn:
+                last, end, transactions, changes = frame, at, transactions + 1, seen
+        if last:
+            writer.replay(run, 0, end)
+            writer.changes = changes
+            self._commit(writer, run, last, transactions)
+
+    def _end(self, writer: Writer, run: Run, ending: Ending) -> None:
+        if isinstance(ending, Prepare) and ending.xid not in self._prepared:
+            writer.prepare(ending)
+        if run.kind is Kind.RESOLVE:
+            writer.resolve(ending, isinstance(ending, CommitPrepared), run.skipped)
+            self._prepared.discard(ending.xid)
+        self._commit(writer, run, ending, run.transactions)
+
+    def _commit(self, writer: Writer, run: Run, ending: Ending, transactions: int) -> None:
+        with self._changed:
+            counts, self._counts = self._counts, Counter()
+        if self.before_commit:
+            self.before_commit(writer, run, ending)
+        writer.commit(self.position, ending, transactions, counts + Counter(run.counts))
+        self.position = max(self.position, ending.end_lsn)

@@ -1,0 +1,93 @@
+"""Turns operations and single changes into calls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from walbeam.io.catalog import stamp_sql
+from walbeam.io.mapping import Mappings
+from walbeam.io.pipe import Call, command
+from walbeam.io.statements import Statement, Statements
+from walbeam.protocol.batches import Delete, InOrder, Insert, ProbeAbsent, Update
+from walbeam.protocol.changes import UNCHANGED, Change, Row, read_frames
+from walbeam.protocol.messages import Truncate
+from walbeam.protocol.runs import Matching, Run, Table
+
+_IMPOSSIBLE = Call(Statement("SELECT WHERE false"), rows=1)  # sends a change to the replay, which says why
+_SAME_STAMP = f"SELECT WHERE {stamp_sql('$1::oid[]')} = $2::int8"
+
+
+class Values(NamedTuple):
+    """A change in the form that the single-row statements take."""
+
+    key: list[bytes | None]
+    nulls: tuple[int, ...]  # the key's columns that are NULL
+    columns: tuple[int, ...]  # the new row's columns that have a value
+    values: list[bytes | None]
+
+
+def known(row: Row) -> list[bytes | None]:
+    return [value for value in row if value is not UNCHANGED]
+
+
+def values_of(change: Change, statements: Statements) -> Values:
+    identity = change.old or change.new or []
+    key = known([identity[place] for place in statements.key])
+    nulls = tuple(place for place in statements.key if identity[place] is None) if None in key else ()
+    new = change.new or []
+    values = known(new)
+    if len(values) == len(statements.everything):
+        return Values(key, nulls, statements.everything, values)
+    return Values(key, nulls, tuple(place for place, value in enumerate(new) if value is not UNCHANGED), values)
+
+
+class Calls:
+    def __init__(self, mappings: Mappings, origin_prefix: str | None) -> None:
+        self._mappings = mappings
+        self._origin_prefix = origin_prefix
+        self._statements: dict[int, Statements] = {}
+
+    def statements(self, table: Table) -> Statements:
+        if table.version not in self._statements:
+            self._statements[table.version] = Statements(self._mappings[table], self._origin_prefix)
+        return self._statements[table.version]
+
+    def same_tables(self, run: Run) -> Call:
+        """Finds its row if no DDL has changed the run's tables on the target since they were looked at."""
+        targets = {target.oid: target for target in (self._mappings[table].target for table in run.tables.values())}
+        family = ",".join(str(oid) for target in targets.values() for oid in target.family)
+        return command(_SAME_STAMP, f"{{{family}}}", sum(target.stamp for target in targets.values()))._replace(rows=1)
+
+    def for_operation(self, run: Run, operation: Delete | ProbeAbsent | Update | Insert | InOrder) -> Iterator[Call]:
+        if isinstance(operation, InOrder):
+            for _, frame in read_frames(run.payload, run.tables, operation.start, operation.end):
+                if isinstance(frame, Change | Truncate):
+                    yield self.for_change(run, frame)
+            return
+        statements = self.statements(run.tables[operation.relid])
+        match operation:
+            case Delete(_, rows, keys):
+                yield Call(statements.delete_set(), keys, True, rows)
+            case ProbeAbsent(_, _, keys):
+                yield Call(statements.probe_set(), keys, True, 0)
+            case Update(_, rows, keys, columns, values, partial, unchanged):
+                yield Call(statements.update_set(columns, partial), keys + values + unchanged, True, rows)
+            case Insert(_, rows, values):
+                yield Call(statements.insert_set(), values, True, rows)
+
+    def for_change(self, run: Run, change: Change | Truncate, guarded: bool = True) -> Call:
+        if isinstance(change, Truncate):
+            tables = ", ".join(self._mappings[run.tables[relid]].target.only_sql for relid in change.relids)
+            return command(f"TRUNCATE {tables}{' RESTART IDENTITY' * change.restart_identity}")
+        table = run.tables[change.relid]
+        statements = self.statements(table)
+        key, nulls, columns, values = values_of(change, statements)
+        if change.operation == "insert":
+            complete = columns is statements.everything
+            return Call(statements.insert_row(), values, table.binary) if complete else _IMPOSSIBLE
+        if table.matching is Matching.NONE or len(key) != len(table.key):
+            return _IMPOSSIBLE
+        if change.operation == "delete":
+            return Call(statements.delete_row(nulls, guarded), key, table.binary, 1)
+        return Call(statements.update_row(nulls, columns, guarded), key + values, table.binary, 1)

@@ -1,0 +1,203 @@
+"""Applies one change that did not go as expected, and judges why: PostgreSQL 18's conflict types, or another refusal."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import psycopg
+from psycopg.pq.abc import PGresult
+
+from walbeam.errors import RefusedError
+from walbeam.io.calls import Calls, known, values_of
+from walbeam.io.catalog import TableName, describe_tables
+from walbeam.io.connections import describe
+from walbeam.io.mapping import refusal
+from walbeam.io.pipe import Call, Pipe, command
+from walbeam.io.statements import Statement
+from walbeam.options import Action, Conflict
+from walbeam.protocol.changes import UNCHANGED, Change
+from walbeam.protocol.lsn import format_lsn
+from walbeam.protocol.runs import Matching, Run
+
+log = logging.getLogger(__name__)
+SAVEPOINT = command("SAVEPOINT change")
+RELEASE = command("RELEASE change")
+UNDO = command("ROLLBACK TO change")
+_RECORD = """INSERT INTO walbeam.conflicts (subscription, conflict, action, table_name, finish_lsn, key, local_row, remote_row)
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8)"""
+_SHOWN_CHARACTERS = 64
+
+
+class Referee(NamedTuple):
+    """What judging needs besides the change."""
+
+    pipe: Pipe
+    calls: Calls
+    subscription: str
+    action_for: Callable[[Conflict], Action]
+    counts: Counter[str]  # of the open transaction
+
+
+class _Holder(NamedTuple):
+    row: str
+    part: int
+    place: str
+    columns: tuple[int, ...]  # of the index in which it is in the way
+
+
+def _text(result: PGresult, column: int = 0) -> str:
+    return bytes(result.get_value(0, column) or b"").decode()
+
+
+def _shown(row: str) -> str:
+    values = json.loads(row, parse_float=str, parse_int=str)
+    texts = {name: "null" if value is None else str(value) for name, value in values.items()}
+    cut = (
+        f"{name}={text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}" for name, text in texts.items()
+    )
+    return f"({', '.join(cut)})"
+
+
+class Case:
+    def __init__(self, referee: Referee, run: Run, change: Change, lsn: int) -> None:
+        self._referee = referee
+        self._pipe = referee.pipe
+        self._run = run
+        self._change = change
+        self._lsn = lsn
+        self._table = run.tables[change.relid]
+        self._statements = referee.calls.statements(self._table)
+        self._label = str(self._statements.mapping.target.name)
+        self._key, self._nulls, self._columns, self._values = values_of(change, self._statements)
+        # An old row of FULL identity has the values that the new row leaves out.
+        new = change.new or []
+        pairs = zip(new, change.old or new, strict=False)
+        self._whole_row = known([old if value is UNCHANGED and old is not None else value for value, old in pairs])
+        self._incomplete = "the publisher did not send the whole row" if len(self._whole_row) < len(new) else ""
+
+    def settle(self) -> None:
+        """Apply the change, resolve its conflict as the options say, or raise RefusedError."""
+        operation = self._change.operation
+        if operation == "insert" and self._columns != self._statements.everything:
+            raise self._refusal(
+                "a row filter turned an UPDATE into this INSERT, and the publisher left out a large value that the UPDATE "
+                f"did not change. Set REPLICA IDENTITY FULL on the publisher's table, and run `walbeam resync {self._label}`"
+            )
+        if operation != "insert" and (self._table.matching is Matching.NONE or len(self._key) != len(self._table.key)):
+            raise self._refusal(
+                "no primary key or unique index on the target is covered by the publisher's replica identity, so the row "
+                "cannot be found. Add such an index, or set REPLICA IDENTITY FULL on the publisher's table"
+            )
+        if self._execute(self._referee.calls.for_change(self._run, self._change)) or operation == "insert":
+            return
+        local = self._pipe.run(self._call(self._statements.inspect_row(self._nulls), self._key))
+        if not local.ntuples:
+            self._missing()
+            return
+        if _text(local, 1) == "t":
+            if self._judge(Conflict(f"{operation}_origin_differs"), [_text(local)]) is Action.SKIP:
+                return
+            if self._execute(self._referee.calls.for_change(self._run, self._change, guarded=False)):
+                return
+        if any(self._statements.mapping.columns[place].always_identity for place in self._columns):
+            self._execute(
+                self._call(self._statements.rewrite_row(self._nulls, self._columns), self._key + self._values)
+            )
+        # Otherwise a BEFORE trigger has cancelled the change.
+
+    def _call(self, statement: Statement, parameters: list[bytes | None]) -> Call:
+        return Call(statement, parameters, self._table.binary)
+
+    def _execute(self, call: Call, resolving: bool = False) -> bool:
+        """Tell whether the change is dealt with: it affected a row, or met a conflict that is now resolved."""
+        outcome = self._pipe.attempt([SAVEPOINT, call._replace(rows=None), RELEASE])
+        if outcome.error is None:
+            return bool(outcome.results[1].command_tuples)
+        self._pipe.run(UNDO, RELEASE)
+        if resolving or not isinstance(outcome.error, psycopg.errors.UniqueViolation):
+            raise self._refusal(describe(outcome.error))
+        self._collision(outcome.error)
+        return True
+
+    def _missing(self) -> None:
+        conflict = Conflict(f"{self._change.operation}_missing")
+        if self._judge(conflict, [], self._incomplete) is Action.APPLY and conflict is Conflict.UPDATE_MISSING:
+            self._execute(self._call(self._statements.insert_row(), self._whole_row), resolving=True)
+
+    def _collision(self, error: psycopg.Error) -> None:
+        inserting = self._change.operation == "insert"
+        holders = self._holders(error)
+        conflict = Conflict.INSERT_EXISTS if inserting else Conflict.UPDATE_EXISTS
+        conflict = Conflict.MULTIPLE_UNIQUE_CONFLICTS if len(holders) > 1 else conflict
+        obstacle = self._incomplete if holders else "the row in the way cannot be told from the published columns"
+        rows = list(dict.fromkeys(holder.row for holder in holders))
+        key = holders[0].columns if holders else None
+        if self._judge(conflict, rows, obstacle, key, describe(error)) is Action.SKIP:
+            return
+        if not inserting:  # the row moves into the other one's place
+            self._execute(self._call(self._statements.delete_row(self._nulls, False), self._key), resolving=True)
+        for statement in self._statements.overwrite_row(self._statements.everything, holders[0].part, holders[0].place):
+            if self._execute(self._call(statement, self._whole_row), resolving=True):
+                break
+
+    def _holders(self, error: psycopg.Error) -> list[_Holder]:
+        """Find the rows in the way. The error names the partition, whose indexes may be its own."""
+        name = TableName(error.diag.schema_name or "", error.diag.table_name or "")
+        table = describe_tables(self._pipe.connection, [name]).get(name)
+        mapping = self._statements.mapping
+        if table is None or table.oid not in mapping.target.family:  # a trigger wrote elsewhere
+            raise self._refusal(describe(error))
+        places = {mapping.columns[place].name: place for place in self._columns}
+        row = [None if value is UNCHANGED else value for value in self._change.new or []]
+        holders = []
+        for index in table.indexes:
+            if index.unique and index.immediate and index.whole and all(name in places for name in index.columns):
+                columns = tuple(places[name] for name in index.columns)
+                nulls = None if self._change.operation == "insert" else self._nulls
+                statement = self._statements.holders(zip(columns, index.operators, strict=True), table.only_sql, nulls)
+                found = self._pipe.run(self._call(statement, self._key + row))
+                if found.ntuples:
+                    holders.append(_Holder(_text(found), int(_text(found, 1)), _text(found, 2), columns))
+        return holders
+
+    def _render(self, columns: tuple[int, ...], values: list[bytes | None]) -> str:
+        return _text(self._pipe.run(self._call(self._statements.render(columns), values)))
+
+    def _judge(
+        self,
+        conflict: Conflict,
+        local_rows: list[str],
+        obstacle: str = "",
+        key_columns: tuple[int, ...] | None = None,
+        cause: str = "",
+    ) -> Action:
+        """Stop, or record the conflict and say what to do. An `obstacle` rules out `apply`."""
+        new = dict(zip(self._columns, self._values, strict=True))
+        key = self._render(key_columns, [new[at] for at in key_columns]) if key_columns else self._own_key()
+        remote = self._render(self._columns, self._values) if self._change.new is not None else None
+        report = f"Conflict {conflict} in {self._label} at key {_shown(key)}."
+        report += f" The target says: {cause}." if cause and not local_rows else ""
+        report += "".join(f" Local row: {_shown(row)}." for row in local_rows)
+        report += f" Remote row: {_shown(remote)}." if remote else ""
+        action = self._referee.action_for(conflict)
+        if action is Action.APPLY and obstacle:
+            raise refusal(f"{report} It cannot be applied: {obstacle}.", self._lsn, self._label, conflict)
+        if action is Action.STOP or not self._lsn:
+            raise refusal(f"{report} See also --on-conflict.", self._lsn, self._label, conflict)
+        stored_local = local_rows[0] if len(local_rows) == 1 else f"[{','.join(local_rows)}]" if local_rows else None
+        facts = (conflict, action, self._label, format_lsn(self._lsn), key, stored_local, remote)
+        self._pipe.run(command(_RECORD, self._referee.subscription, *facts))
+        self._referee.counts[conflict] += 1
+        log.warning("%s Finish LSN: %s. Action: %s.", report, format_lsn(self._lsn), action)
+        return action
+
+    def _own_key(self) -> str:
+        return self._render(self._table.key, self._key) if len(self._key) == len(self._table.key) else "{}"
+
+    def _refusal(self, cause: str) -> RefusedError:
+        what = f"{self._change.operation.upper()} in {self._label} at key {_shown(self._own_key())}"
+        return refusal(f"The target refuses the {what}: {cause}.", self._lsn, self._label)

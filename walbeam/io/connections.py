@@ -1,0 +1,202 @@
+"""Connections to the two servers: their settings, their time limits and the meaning of their errors."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from typing import Any, Literal, TypeVar
+
+import psycopg
+from psycopg import sql
+from psycopg.abc import PQGen
+from psycopg.adapt import Buffer, Loader
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import TupleRow
+from psycopg.waiting import Ready, Wait
+
+from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
+from walbeam.protocol.lsn import parse_lsn
+
+Side = Literal["publisher", "target"]
+Result = TypeVar("Result")
+
+OLDEST_VERSION = 140000
+SILENCE_LIMIT_S = 30.0
+# With these, a value means the same on both sides, whatever the databases' defaults are.
+_SETTINGS = {
+    "search_path": "",
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "extra_float_digits": "3",
+    "bytea_output": "hex",
+    "lc_monetary": "C",
+    "xmloption": "content",
+    "array_nulls": "on",
+    "standard_conforming_strings": "on",
+    "row_security": "off",  # an error, instead of rows that are silently hidden
+    "default_transaction_isolation": "read committed",
+    "default_transaction_deferrable": "off",
+    "client_min_messages": "error",
+    "jit": "off",
+    "statement_timeout": "0",
+    "lock_timeout": "0",
+    "idle_in_transaction_session_timeout": "0",
+    "idle_session_timeout": "0",
+}
+_KEEPALIVES = {"keepalives_idle": "20", "keepalives_interval": "5", "keepalives_count": "4"}
+# Connection, rollback, resources, operator and system errors; a lock or object in use; a server that is a standby.
+_TRANSIENT_STATES = ("08", "40", "53", "57", "58", "55P03", "55006", "25006", "25P03", "25P04")
+
+
+class UnreachableError(TransientError):
+    """No connection could be made."""
+
+    exit_status = 2
+
+
+class Interrupted(TransientError):
+    """Another thread asked this one to stop waiting."""
+
+
+class _LsnLoader(Loader):
+    def load(self, data: Buffer) -> int:
+        return parse_lsn(bytes(data).decode())
+
+
+class Connection(psycopg.Connection[TupleRow]):
+    """In autocommit mode, with `$1` placeholders. A `pg_lsn` is read as an int. No wait on it has to be endless."""
+
+    side: Side = "target"
+    patience_s: float | None = None
+    stop: threading.Event | None = None
+    waiting_since: float | None = None
+
+    def wait(self, gen: PQGen[Result], *args: Any, **kwargs: Any) -> Result:
+        self.waiting_since = time.monotonic()
+        try:
+            return super().wait(self._bounded(gen, self.waiting_since), *args, **kwargs)
+        finally:
+            self.waiting_since = None
+
+    def _bounded(self, gen: PQGen[Result], since: float) -> PQGen[Result]:
+        try:
+            wanted = next(gen)
+            while True:
+                ready = yield wanted
+                if self.stop and self.stop.is_set():
+                    self.pgconn.finish()
+                    raise Interrupted("stopped")
+                if not ready and self.patience_s and time.monotonic() - since > self.patience_s:
+                    self.pgconn.finish()
+                    raise TransientError(f"The {self.side} did not answer for {self.patience_s:.0f} s.")
+                wanted = gen.send(ready)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+
+    def flush(self) -> None:
+        """Send what libpq has buffered. During a COPY it would otherwise buffer without limit."""
+
+        def flushed() -> PQGen[None]:
+            while self.pgconn.flush():
+                if (yield Wait.RW) & Ready.R:
+                    self.pgconn.consume_input()
+
+        self.wait(flushed())
+
+    def rows(self, query: str, *parameters: Any) -> list[Any]:
+        return self.execute(query, parameters or None).fetchall()
+
+    def value(self, query: str, *parameters: Any) -> Any:
+        """The first value of the first row, or None."""
+        row = self.execute(query, parameters or None).fetchone()
+        return row[0] if row else None
+
+    def run(self, query: str, *parameters: Any) -> int:
+        """Give the number of rows affected."""
+        return self.execute(query, parameters or None).rowcount
+
+    def configure(self, settings: dict[str, str]) -> None:
+        calls = (f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)" for name, value in settings.items())
+        self.run("SELECT " + ", ".join(calls))
+
+
+def quote(*names: str) -> str:
+    return sql.Identifier(*names).as_string()
+
+
+def literal(value: object) -> str:
+    return sql.Literal(value).as_string()
+
+
+def parse_dsn(dsn: str, side: Side) -> dict[str, Any]:
+    """libpq's own complaints quote the string, and with it the password, so they are never passed on."""
+    flag = "--source" if side == "publisher" else "--target"
+    problem = PrerequisiteError(
+        f"{flag} is not a valid connection string. Write it like 'host=db1 dbname=shop user=me' or "
+        "postgresql://me@db1/shop. In a URL, percent-encode special characters in the password."
+    )
+    try:
+        parameters = conninfo_to_dict(dsn.strip())
+    except psycopg.ProgrammingError:
+        raise problem from None
+    hosts, database = str(parameters.get("host", "")), str(parameters.get("dbname", ""))
+    misread_url = "://" in dsn and ("@" in hosts[1:] or ("@" in database and "%40" not in dsn))
+    if misread_url or not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
+        raise problem
+    return parameters
+
+
+def connect(
+    dsn: str,
+    side: Side,
+    purpose: str,
+    *,
+    replication: bool = False,
+    patience_s: float | None = None,
+    stop: threading.Event | None = None,
+) -> Connection:
+    """`patience_s` limits each wait for an answer, and `stop` ends any wait. Both leave the connection closed."""
+    defaults = {**_KEEPALIVES, "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", "10")}
+    parameters = {**defaults, "fallback_application_name": f"walbeam {purpose}", **parse_dsn(dsn, side)}
+    parameters.update(client_encoding="UTF8", replication="database" if replication else "false")
+    try:
+        connection = Connection.connect(
+            autocommit=True,
+            prepare_threshold=None if replication else 5,
+            cursor_factory=psycopg.RawCursor,
+            **parameters,
+        )
+    except psycopg.Error as error:
+        raise UnreachableError(
+            f"Cannot connect to the {side}: {describe(error)}. Check that it is up, and the connection string."
+        ) from None
+    connection.side, connection.patience_s, connection.stop = side, patience_s, stop
+    connection.adapters.register_loader("pg_lsn", _LsnLoader)
+    version = connection.info.server_version
+    if version < OLDEST_VERSION:
+        connection.close()
+        raise PrerequisiteError(f"The {side} runs PostgreSQL {version // 10000}. walbeam needs 14 or later.")
+    connection.configure(_SETTINGS | ({"transaction_timeout": "0"} if version >= 170000 else {}))
+    return connection
+
+
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, psycopg.Error):
+        if error.sqlstate:
+            return error.sqlstate.startswith(_TRANSIENT_STATES)
+        return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
+    return isinstance(error, TransientError)
+
+
+def describe(error: BaseException) -> str:
+    """One line for a person."""
+    if isinstance(error, WalbeamError):
+        return str(error)
+    if isinstance(error, psycopg.Error) and error.diag.message_primary:
+        detail = error.diag.message_detail
+        return error.diag.message_primary + (f" ({detail[:500].rstrip('.')})" if detail else "")
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(lines[0].removeprefix("connection failed: ").split()).rstrip(".")

@@ -1,0 +1,95 @@
+-- Format 1 of what walbeam stores on the target.
+CREATE TABLE walbeam.format (version integer PRIMARY KEY);
+INSERT INTO walbeam.format VALUES (1);
+
+CREATE TABLE walbeam.subscriptions (
+    name text PRIMARY KEY,
+    system_id text NOT NULL,
+    database_oid oid NOT NULL,
+    timeline integer NOT NULL,
+    publications text[] NOT NULL,
+    next_publications text[],  -- these take over when the stream reaches next_publications_at
+    next_publications_at pg_lsn,
+    origin text NOT NULL,
+    two_phase boolean NOT NULL,
+    failover boolean NOT NULL,
+    streaming text NOT NULL DEFAULT 'default',
+    skip_lsn pg_lsn,
+    refused_lsn pg_lsn,
+    spill_dir text,
+    last_error text,
+    last_error_at timestamptz,
+    settings jsonb NOT NULL DEFAULT '{}',
+    activity jsonb NOT NULL DEFAULT '{}'  -- what the running process is doing
+);
+
+-- One row for each slot. It changes in the same transaction as the data.
+CREATE TABLE walbeam.progress (
+    subscription text REFERENCES walbeam.subscriptions ON DELETE CASCADE,
+    slot text,
+    lsn pg_lsn NOT NULL,
+    owner bigint NOT NULL DEFAULT 0,  -- the one process that may move it
+    commit_time timestamptz,
+    transactions bigint NOT NULL DEFAULT 0,
+    changes bigint NOT NULL DEFAULT 0,
+    PRIMARY KEY (subscription, slot)
+) WITH (fillfactor = 10);
+
+CREATE TABLE walbeam.tables (
+    subscription text REFERENCES walbeam.subscriptions ON DELETE CASCADE,
+    source_oid oid,
+    schema_name text NOT NULL,
+    table_name text NOT NULL,
+    state text NOT NULL,
+    start_lsn pg_lsn,  -- transactions that finish below this are in the table
+    published boolean NOT NULL DEFAULT true,
+    membership text[] NOT NULL,  -- the publisher's catalog rows that publish it
+    selection text NOT NULL,  -- its row filters and column list
+    resync boolean NOT NULL DEFAULT false,
+    attempt bigint NOT NULL DEFAULT 0,  -- of its copy
+    expected_rows bigint NOT NULL DEFAULT 0,
+    copied_rows bigint NOT NULL DEFAULT 0,
+    deferred_ddl text,  -- indexes and constraints to build after the copy
+    error text,
+    error_status integer,  -- the exit status that the error stands for; 0 if it will pass by itself
+    PRIMARY KEY (subscription, source_oid)
+);
+
+-- The finished ranges of unfinished copies. A retry removes the rows that these transactions wrote.
+CREATE TABLE walbeam.ranges (
+    subscription text,
+    source_oid oid,
+    attempt bigint,
+    number integer,
+    xid xid8 NOT NULL,
+    row_count bigint NOT NULL,
+    PRIMARY KEY (subscription, source_oid, attempt, number),
+    FOREIGN KEY (subscription, source_oid) REFERENCES walbeam.tables ON DELETE CASCADE
+);
+
+-- Written inside each prepared transaction, so a row is visible if and only if that one has committed.
+CREATE TABLE walbeam.prepared (
+    subscription text,
+    xid bigint,
+    PRIMARY KEY (subscription, xid)
+);
+
+CREATE TABLE walbeam.counters (
+    subscription text REFERENCES walbeam.subscriptions ON DELETE CASCADE,
+    name text,
+    value bigint NOT NULL,
+    PRIMARY KEY (subscription, name)
+);
+
+CREATE TABLE walbeam.conflicts (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription text NOT NULL,
+    detected_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    conflict text NOT NULL,
+    action text NOT NULL,
+    table_name text NOT NULL,
+    finish_lsn pg_lsn NOT NULL,
+    key json,
+    local_row json,
+    remote_row json
+);

@@ -1,0 +1,112 @@
+"""Spill files: the segments of streamed transactions that wait for their commit, as immutable Arrow IPC files.
+
+A file's name comes from the connection, the xid and a sequence number, so a task that runs twice writes the same file.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import pyarrow as pa
+from apache_beam.io.filesystem import BeamIOError
+from apache_beam.io.filesystems import FileSystems
+
+from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
+from walbeam.protocol.runs import Piece
+
+_FOLDER_NAME = re.compile(r"/walbeam-\w+-[0-9a-f]{16}$")
+_SCHEMA = pa.schema([("sequence", pa.int64()), ("payload", pa.large_binary())])
+
+
+def spill_root(given: str | None) -> str:
+    if given is None:
+        return tempfile.gettempdir()
+    return given if "://" in given else os.path.abspath(os.path.expanduser(given))
+
+
+def check_root(root: str) -> None:
+    folder = new_folder_name(root, "check")
+    create_folder(folder)
+    remove_folder(folder)
+
+
+def new_folder_name(root: str, name: str) -> str:
+    return f"{root.rstrip('/')}/walbeam-{name}-{secrets.token_hex(8)}"
+
+
+def create_folder(folder: str) -> None:
+    """Only this user can read it. Object stores have no folders, and rules of their own."""
+    try:
+        if "://" in folder:
+            FileSystems.get_filesystem(folder)
+        else:
+            Path(folder).mkdir(mode=0o700, parents=True)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise PrerequisiteError(f"Cannot create the folder {folder}: {cause}. Give another --spill-dir.") from None
+
+
+def remove_folder(folder: str) -> None:
+    if _FOLDER_NAME.search(folder):  # the name comes from the target, so it is not trusted to be a spill folder's
+        remove_files([folder + "/" if "://" in folder else folder])
+
+
+def files_matching(prefix: str) -> dict[str, int]:
+    """The size of each file whose path starts with the prefix."""
+    try:
+        (found,) = FileSystems.match([prefix + "*"])
+    except BeamIOError:  # one was removed while they were listed
+        return {}
+    return {file.path: file.size_in_bytes for file in found.metadata_list}
+
+
+def remove_matching(prefix: str) -> None:
+    remove_files(files_matching(prefix))
+
+
+def remove_files(paths: Iterable[str]) -> None:
+    if chosen := list(paths):
+        with contextlib.suppress(BeamIOError):  # they may be gone already; the next start tries again
+            FileSystems.delete(chosen)
+
+
+def write(prefix: str, xid: int, pieces: Sequence[Piece]) -> list[Piece]:
+    """Move the pieces' payloads to one file, and give references to them."""
+    path = f"{prefix}-{xid}-{pieces[0].sequence}.arrow"
+    partial = f"{path}.{os.getpid()}"  # no reader ever sees a file that a second attempt is still writing
+    try:
+        with FileSystems.create(partial) as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
+            if "://" not in path:
+                os.chmod(partial, 0o600)
+            for piece in pieces:
+                stream.write_batch(pa.record_batch([[piece.sequence], [piece.payload]], schema=_SCHEMA))
+        FileSystems.rename([partial], [path])
+    except OSError as error:
+        raise WalbeamError(
+            f"Cannot write the spill file {path}: {error.strerror or error}. Free some space, or give another --spill-dir."
+        ) from None
+    return [replace(piece, payload=b"", path=path) for piece in pieces]
+
+
+def load(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Give the pieces with their payloads. Only one file is in memory at a time."""
+    path, payloads = "", {}
+    for piece in pieces:
+        if piece.path and piece.path != path:
+            path, payloads = piece.path, _read(piece.path)
+        yield replace(piece, payload=payloads.pop(piece.sequence)) if piece.path else piece
+
+
+def _read(path: str) -> dict[int, bytes]:
+    try:
+        with FileSystems.open(path) as file:
+            return {batch[0][0].as_py(): batch[1][0].as_py() for batch in pa.ipc.open_stream(file)}
+    except (OSError, pa.ArrowInvalid) as error:
+        raise TransientError(f"Cannot read the spill file {path}: {error}") from None

@@ -1,0 +1,229 @@
+"""One connection to the target, and the transaction that is open on it."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby
+
+import psycopg
+
+from walbeam.errors import RestartNeeded, TransientError
+from walbeam.io.calls import Calls
+from walbeam.io.conflicts import Referee
+from walbeam.io.connections import describe, is_transient, literal
+from walbeam.io.lease import connect_writer
+from walbeam.io.mapping import Mappings, refusal
+from walbeam.io.pipe import Call, Pipe, command
+from walbeam.io.replay import replay
+from walbeam.io.store import ADD_COUNTS, tag_prefix
+from walbeam.options import Action, Conflict
+from walbeam.protocol.batches import Batch, Copy, Operation
+from walbeam.protocol.lsn import format_lsn, to_datetime
+from walbeam.protocol.messages import Ending
+from walbeam.protocol.runs import Mark, Run
+
+_PLANNER_SETTINGS = {"enable_seqscan": "off", "plan_cache_mode": "force_generic_plan", "work_mem": "64MB"}
+# The COMMIT follows in the same round trip, so a row that is not as expected has to raise an error.
+_ADVANCE = """
+    WITH moved AS (
+        UPDATE walbeam.progress SET lsn = $5, commit_time = coalesce($6, commit_time),
+            transactions = transactions + $7, changes = changes + $8
+        WHERE subscription = $1 AND slot = $2 AND owner = $3 AND lsn = $4 RETURNING 1)
+    SELECT 1 / count(*) FROM moved"""
+_TAG = "SELECT pg_replication_origin_xact_setup($1, coalesce($2, now()))"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """What all writers of a stream share."""
+
+    dsn: str
+    subscription: str
+    slot: str
+    owner: int
+    mappings: Mappings
+    action_for: Callable[[Conflict], Action]
+
+
+def _savepoint_name(mark: Mark) -> str:
+    return f"s{mark.sequence}_{mark.ordinal}"
+
+
+def _time(ending: Ending) -> str | None:
+    return to_datetime(ending.time).isoformat() if ending.time else None
+
+
+class Writer:
+    def __init__(self, destination: Destination, purpose: str, stop: threading.Event) -> None:
+        self._destination = destination
+        self.connection = connection = connect_writer(destination.dsn, destination.subscription, purpose, stop)
+        self.pid = connection.info.backend_pid
+        connection.configure(_PLANNER_SETTINGS)
+        # The publisher is told that a position is safe as soon as its commit returns.
+        connection.run(
+            "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        self._prefix = tag_prefix(connection, destination.subscription)
+        knows_origins = connection.value("SELECT current_setting('track_commit_timestamp')::bool")
+        self._pipe = Pipe(connection)
+        self._calls = Calls(destination.mappings, self._prefix if knows_origins else None)
+        self._counts: Counter[str] = Counter()
+        self._referee = Referee(self._pipe, self._calls, destination.subscription, destination.action_for, self._counts)
+        self._deferred: list[Call] = []  # these go out with the next round trip
+        self._open = False
+        self.changes = 0
+
+    def try_block(self, batch: Batch) -> bool:
+        """Apply a block as planned. If anything is not as expected, roll back and say so."""
+        if batch.changes:
+            self._begin()
+            if not self._try(batch.run, batch.stretches[0].operations):
+                self.rollback()
+                return False
+        self.changes += batch.changes
+        return True
+
+    def apply(self, batch: Batch) -> None:
+        """Add a part or a segment to the open transaction."""
+        run = batch.run
+        for ordinal, stretch in enumerate(batch.stretches):
+            self._begin()
+            if ordinal:
+                self._deferred.append(command(f"SAVEPOINT {_savepoint_name(Mark(run.sequence, ordinal - 1))}"))
+            if stretch.operations:
+                self._deferred.append(command("SAVEPOINT stretch"))
+                if not self._try(run, stretch.operations):
+                    self._pipe.run(command("ROLLBACK TO stretch"))
+                    self.replay(run, stretch.start, stretch.end)
+                self._deferred.append(command("RELEASE stretch"))
+        self.changes += batch.changes
+
+    def replay(self, run: Run, start: int, end: int) -> None:
+        self._begin()
+        if not self._attempt([self._calls.same_tables(run)]):
+            raise RestartNeeded("A table has been altered on the target.")
+        replay(self._referee, run, start, end)
+
+    def rollback_to(self, mark: Mark) -> None:
+        self._pipe.run(
+            *self._due(), command(f"ROLLBACK TO {_savepoint_name(mark)}"), command(f"RELEASE {_savepoint_name(mark)}")
+        )
+
+    def rollback(self) -> None:
+        if self._open:
+            self._pipe.run(command("ROLLBACK"))
+        self._reset()
+
+    def commit(self, position: int, ending: Ending, transactions: int, counts: Counter[str]) -> None:
+        """Commit the open transaction together with the move from `position` to the ending."""
+        place = self._destination
+        positions = format_lsn(position), format_lsn(max(position, ending.end_lsn))
+        facts = (*positions, _time(ending), transactions, self.changes)
+        self._begin()
+        calls = [*self._due(), command(_ADVANCE, place.subscription, place.slot, place.owner, *facts)]
+        if totals := counts + self._counts:
+            calls.append(command(ADD_COUNTS, place.subscription, json.dumps(totals)))
+        self._end(calls, "COMMIT", ending)
+
+    def prepare(self, ending: Ending) -> None:
+        """The progress row is left alone: a prepared transaction would keep it locked."""
+        self._begin()
+        counts, changes = self._counts.copy(), self.changes
+        marker = command("INSERT INTO walbeam.prepared VALUES ($1, $2)", self._destination.subscription, ending.xid)
+        self._end([*self._due(), marker], f"PREPARE TRANSACTION {self._gid(ending.xid)}", ending)
+        self._counts.update(counts)
+        self.changes = changes
+
+    def resolve(self, ending: Ending, commit: bool, skipped: bool) -> None:
+        """End a prepared transaction, unless a crash came just after that. The next commit forgets it."""
+        verb = "COMMIT" if commit else "ROLLBACK"
+        self._pipe.run(self._tag(ending))
+        outcome = self._pipe.attempt([command(f"{verb} PREPARED {self._gid(ending.xid)}")])
+        marker = (
+            "FROM walbeam.prepared WHERE subscription = $1 AND xid = $2",
+            self._destination.subscription,
+            ending.xid,
+        )
+        if outcome.error and not isinstance(outcome.error, psycopg.errors.UndefinedObject):
+            raise refusal(f"The target refuses a {verb} PREPARED: {describe(outcome.error)}.", ending.lsn)
+        if outcome.error and commit and not skipped and not self.connection.rows(f"SELECT {marker[0]}", *marker[1:]):
+            raise refusal(
+                f"The publisher has committed the prepared transaction {ending.xid}, but it was rolled back on the "
+                "target. Its tables need `walbeam resync`.",
+                ending.lsn,
+            )
+        self.add(command(f"DELETE {marker[0]}", *marker[1:]))
+
+    def add(self, call: Call) -> None:
+        """Make a statement part of the open transaction."""
+        self._begin()
+        self._deferred.append(call)
+
+    def _gid(self, xid: int) -> str:
+        return literal(f"{self._prefix}{xid}")
+
+    def _tag(self, ending: Ending) -> Call:
+        return command(_TAG, format_lsn(ending.end_lsn), _time(ending))
+
+    def _end(self, calls: list[Call], how: str, ending: Ending) -> None:
+        outcome = self._pipe.attempt([*calls, self._tag(ending), command(how)])
+        if outcome.error is None:
+            self._reset()
+            return
+        self.rollback()
+        if isinstance(outcome.error, psycopg.errors.DivisionByZero) and len(outcome.results) < len(calls):
+            raise TransientError(
+                "The stored position has been moved by another process, or the target has lost commits."
+            )
+        raise refusal(f"The target refuses to {how.split()[0].lower()}: {describe(outcome.error)}.", ending.lsn)
+
+    def _begin(self) -> None:
+        if not self._open:
+            self._deferred.append(command("BEGIN"))
+            self._open = True
+
+    def _reset(self) -> None:
+        self._open = False
+        self._deferred = []
+        self._counts.clear()
+        self.changes = 0
+
+    def _due(self) -> list[Call]:
+        due, self._deferred = self._deferred, []
+        return due
+
+    def _attempt(self, calls: Iterable[Call]) -> bool:
+        return self._pipe.attempt(chain(self._due(), calls)).complete
+
+    def _try(self, run: Run, operations: list[Operation]) -> bool:
+        for copies, group in groupby(operations, lambda operation: isinstance(operation, Copy)):
+            if not copies:
+                last = (members := list(group))[-1] is operations[-1]
+                # The check comes last: by then this transaction's locks keep the tables as they are.
+                if not self._attempt(chain(self._calls_for(run, members), [self._calls.same_tables(run)] * last)):
+                    return False
+            elif not all(self._copy(run, copy) for copy in group if isinstance(copy, Copy)):
+                return False
+        return not (operations and isinstance(operations[-1], Copy)) or self._attempt([self._calls.same_tables(run)])
+
+    def _calls_for(self, run: Run, operations: list[Operation]) -> Iterator[Call]:
+        for operation in operations:
+            if not isinstance(operation, Copy):
+                yield from self._calls.for_operation(run, operation)
+
+    def _copy(self, run: Run, operation: Copy) -> bool:
+        if self._deferred:
+            self._pipe.run(*self._due())
+        cursor = self.connection.cursor()
+        try:
+            with cursor.copy(self._calls.statements(run.tables[operation.relid]).copy()) as copy:
+                copy.write(operation.data)
+        except psycopg.Error as error:
+            if is_transient(error):
+                raise
+            return False
+        return cursor.rowcount == operation.rows
