@@ -43,7 +43,7 @@ cdef class Folder:
         data=cython.p_const_uchar, at=Py_ssize_t, following=Py_ssize_t, start=Py_ssize_t, end=Py_ssize_t,
         kind=cython.uchar, relid=cython.uint, shape=_Shape,
     )
-    cpdef list fold(self)
+    cpdef list fold(self, bint marks_count)
     cdef _Shape shape_of(self, unsigned int relid)
     @cython.locals(data=cython.p_const_uchar, has_old=cython.bint, new_at=Py_ssize_t, key=Py_ssize_t,
                    life=Py_ssize_t, new_key=Py_ssize_t, column=Py_ssize_t)

@@ -91,7 +91,8 @@ class Folder:
         self.section_start = self.section_changes = 0
         self.irregular = False
 
-    def fold(self) -> list[Stretch]:
+    def fold(self, marks_count: bool) -> list[Stretch]:
+        """`marks_count` as long as a subtransaction can still roll back."""
         data = self.data
         stretches = []
         shape = None
@@ -118,7 +119,7 @@ class Folder:
                 self.flush(at)
                 self.go_in_order(at, following)
                 self.unfolded = True
-            elif kind == _MARK:
+            elif kind == _MARK and marks_count:
                 self.flush(at)
                 stretches.append(Stretch(start, at, self.operations))
                 self.operations = []

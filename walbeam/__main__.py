@@ -1,0 +1,3 @@
+from walbeam.cli import main
+
+main()

@@ -1,0 +1,140 @@
+"""Changes to a subscription that work whether or not it is running. A running one notices them within a second."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from walbeam.errors import PrerequisiteError
+from walbeam.io import slots
+from walbeam.io.connections import SILENCE_LIMIT_S, Connection, UnreachableError, connect, literal
+from walbeam.io.lease import Lease, drop_origins
+from walbeam.io.publications import find_publications, published_tables, unquote
+from walbeam.io.store import BEHIND, Store, StoredSubscription, StoredTable, sync_slot_name
+from walbeam.options import Subscription, parse_streaming, split_list
+from walbeam.pipelines.subscribe import check_publisher
+from walbeam.protocol.lsn import format_lsn
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_store(subscription: Subscription) -> Iterator[Store]:
+    with closing(connect(subscription.target, "target", "command", patience_s=SILENCE_LIMIT_S)) as target:
+        yield Store(target, subscription.name)
+
+
+@contextmanager
+def open_publisher(subscription: Subscription, stored: StoredSubscription) -> Iterator[Connection]:
+    """Refuses any other server than the subscription's own publisher."""
+    if not subscription.source:
+        raise PrerequisiteError("This needs the publisher. Give --source, or set WALBEAM_SOURCE.")
+    with closing(connect(subscription.source, "publisher", "command", replication=True)) as replication:
+        check_publisher(replication, stored)
+    with closing(connect(subscription.source, "publisher", "command")) as source:
+        yield source
+
+
+def skip(subscription: Subscription, lsn: int) -> None:
+    with open_store(subscription) as store:
+        stored, position = store.subscription(), store.position()
+        catching_up = any(row.state in BEHIND and (row.start_lsn or 0) <= lsn for row in store.unsettled_tables())
+        # A prepared transaction can arrive long after the position has passed its LSN.
+        if lsn < position and lsn != stored.refused_lsn and not catching_up:
+            raise PrerequisiteError(
+                f"{format_lsn(lsn)} is already applied: the subscription is at {format_lsn(position)}. "
+                "Give the finish LSN from the error message."
+            )
+        store.update(skip_lsn=lsn)
+
+
+def find_table(tables: Sequence[StoredTable], name: str) -> StoredTable:
+    """The schema may be left out and letter case may differ, as long as only one table fits."""
+    parts = [unquote(part) for part in split_list([name], ".")]
+    for fold in (str, str.lower):
+        wanted = {fold(name.strip()), fold(".".join(parts))}
+        for spelling in ("label", "table_name"):
+            found = [row for row in tables if fold(getattr(row, spelling)) in wanted]
+            if len({row.label for row in found}) > 1:
+                raise PrerequisiteError(
+                    f"{name!r} could mean {' or '.join(row.label for row in found)}. Name one exactly."
+                )
+            if found:
+                return found[0]
+    raise PrerequisiteError(f"The subscription has no table {name.strip()}. `walbeam status` lists its tables.")
+
+
+def resync(subscription: Subscription, names: Sequence[str] | None) -> list[str]:
+    """None stands for all published tables. Give the tables' full names."""
+    with open_store(subscription) as store:
+        stored, tables = store.subscription(), store.tables()
+        chosen = (
+            [row for row in tables if row.published] if names is None else [find_table(tables, name) for name in names]
+        )
+        if departed := [row for row in chosen if not row.published]:
+            with open_publisher(subscription, stored) as source:
+                published = {table.label for table in published_tables(source, stored.publications)}
+            if missing := [row.label for row in departed if row.label not in published]:
+                raise PrerequisiteError(f"{missing[0]} is no longer published, so there is nothing to copy it from.")
+        store.update_tables((row.source_oid for row in chosen), resync=True)
+        return [row.label for row in chosen]
+
+
+def set_streaming(subscription: Subscription, value: str) -> str:
+    mode = "default" if value.strip().lower() == "default" else str(parse_streaming(value))
+    with open_store(subscription) as store:
+        store.subscription()
+        store.update(streaming=mode)
+    return mode
+
+
+def set_publications(subscription: Subscription, value: str) -> str:
+    with open_store(subscription) as store, open_publisher(subscription, store.subscription()) as source:
+        names = find_publications(source, split_list([value]))
+        if not names:
+            raise PrerequisiteError("A subscription needs at least one publication.")
+        only_fewer = set(names) <= set(store.subscription().publications)
+        store.update(next_publications=names, next_publications_at=0 if only_fewer else slots.now_lsn(source))
+    return ",".join(names)
+
+
+def drop(subscription: Subscription, force: bool = False) -> bool:
+    """Tell whether there was anything to drop. With `force`, go on without the publisher if it is not to be had."""
+    name = subscription.name
+    with open_store(subscription) as store, closing(Lease(subscription.target, name, threading.Event())):
+        stored = store.find()
+        if stored:
+            _drop_from_publisher(subscription, store, stored, force)
+            if stored.spill_dir:
+                from walbeam.io.spill import remove_folder  # imports Beam
+
+                remove_folder(stored.spill_dir)
+        drop_origins(store.connection, name)
+        store.remove()
+        return stored is not None
+
+
+def _drop_from_publisher(subscription: Subscription, store: Store, stored: StoredSubscription, force: bool) -> None:
+    names = (sync_slot_name(stored.name), stored.name)
+    prepared = store.prepared_gids()
+    if prepared and not force:
+        raise PrerequisiteError(
+            f"The target has {len(prepared)} prepared transactions whose end has not arrived. Let `walbeam run` finish "
+            "them first, or roll them back with `walbeam drop --force`."
+        )
+    try:
+        with open_publisher(subscription, stored) as source:
+            for slot in names:
+                slots.drop_slot(source, slot)
+    except (UnreachableError, PrerequisiteError) as error:
+        if not force:
+            raise PrerequisiteError(
+                f"{error}\nIf the publisher is gone for good, run `walbeam drop --force`."
+            ) from None
+        log.warning(
+            "The slots %s were not dropped. If they exist, they keep WAL on the publisher.", " and ".join(names)
+        )
+    for gid in prepared.values():
+        store.connection.run(f"ROLLBACK PREPARED {literal(gid)}")

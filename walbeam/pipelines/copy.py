@@ -1,0 +1,101 @@
+"""One round of the table copy: some tables, one snapshot, one pipeline."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import psycopg
+
+from walbeam.errors import TransientError, WalbeamError
+from walbeam.io import copy, slots
+from walbeam.io.catalog import TableName, describe_tables, missing_table
+from walbeam.io.connections import Connection, connect
+from walbeam.io.copy import CopyJob, TableCopy
+from walbeam.io.lease import connect_writer
+from walbeam.io.publications import base_types, published_tables
+from walbeam.io.slots import Snapshot
+from walbeam.io.store import Store, StoredTable
+from walbeam.pipelines.context import Context, new_pipeline
+from walbeam.pipelines.subscribe import Export
+from walbeam.transforms.copy import CopyTables
+
+
+class CopyRound:
+    """Runs on a thread of its own. What became of each table is in the store: it is copied, or its attempt is void."""
+
+    def __init__(
+        self, context: Context, tables: list[StoredTable], workers: int, floor: int, export: Export | None
+    ) -> None:
+        self.attempts = {table.source_oid: table.attempt for table in tables}
+        self.ranges = dict.fromkeys(self.attempts, workers)  # of each table, once they are known
+        self.workers = workers
+        self.floor = floor  # the snapshot is not older than this
+        self.error: BaseException | None = None
+        self.ended = False
+        self.stop = threading.Event()
+        self._context = context
+        self._tables = tables
+        self._export = export
+        self._thread = threading.Thread(target=self._run, name="table copy", daemon=True)
+        self._thread.start()
+
+    def join(self, timeout: float | None = None) -> None:
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        context, subscription = self._context, self._context.subscription
+        try:
+            with ExitStack() as resources:
+                export = self._export
+                exporter = export.connection if export else self._connect("snapshot", replication=True)
+                resources.callback(exporter.close)
+                snapshot = export.snapshot if export else slots.create_slot(exporter, None)
+                with (
+                    closing(self._connect("copy")) as source,
+                    closing(connect(subscription.target, "target", "copy", stop=self.stop)) as target,
+                ):
+                    copies = self._prepare(source, Store(target, subscription.name), snapshot)
+                self.ranges = {planned.table.oid: planned.ranges for planned in copies}
+                if workers := min(self.workers, sum(self.ranges.values())):
+                    job = CopyJob(subscription, snapshot, sorted(copies, key=lambda planned: planned.pages))
+                    with new_pipeline(context.engine, f"walbeam {subscription.name}: copy", workers) as pipeline:
+                        pipeline | "Copy" >> CopyTables(job, workers, self.stop, context.rewrite)
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.ended = True
+            context.wake.set()
+
+    def _connect(self, purpose: str, replication: bool = False) -> Connection:
+        return connect(self._context.subscription.source, "publisher", purpose, replication=replication, stop=self.stop)
+
+    def _prepare(self, source: Connection, store: Store, snapshot: Snapshot) -> list[TableCopy]:
+        context = self._context
+        copy.enter_snapshot(source, snapshot.name)
+        published = {table.oid: table for table in published_tables(source, context.stored.publications)}
+        sizes = copy.measure(source, (published[oid] for oid in self.attempts if oid in published))
+        types = base_types(source)
+        names = [context.rename(TableName(row.schema_name, row.table_name)) for row in self._tables]
+        targets = describe_tables(store.connection, names)
+        query = "SELECT DISTINCT source_oid FROM walbeam.ranges WHERE subscription = $1"
+        unfinished = {oid for (oid,) in store.connection.rows(query, store.name)}
+        copies = []
+        for row, name in zip(self._tables, names, strict=True):
+            oid = row.source_oid
+            try:
+                table = published.get(oid)
+                if table is None or table.selection != row.selection or not set(table.membership) & set(row.membership):
+                    raise TransientError("its publication has just changed")
+                if name not in targets:
+                    raise missing_table(name)
+                planned = copy.plan_copy(table, row.attempt, targets[name], sizes, types)
+                if row.resync or oid in unfinished:
+                    with closing(connect_writer(context.subscription.target, store.name, "copy", self.stop)) as writer:
+                        copy.clear_target(writer, store.name, oid, targets[name], empty=row.resync)
+                copies.append(replace(planned, binary=False) if context.rewrite else planned)
+            except (WalbeamError, psycopg.Error) as error:
+                store.fail_copy(oid, row.attempt, error)
+        store.start_copies(snapshot.lsn, [(c.table.oid, c.attempt, c.expected_rows) for c in copies])
+        return copies

@@ -1,0 +1,162 @@
+"""Brings copied tables up to the leader's position, and hands them over to it.
+
+A table holds exactly the transactions that finish below its start LSN, and whichever stream has it applies the rest. One
+that is not behind the leader joins it as it is. Others first catch up from the sync slot, a copy of the main slot that
+is made before the leader passes their snapshot. The catch-up never passes the leader. Once it is close, the leader
+stops, the catch-up goes to exactly that position, and the leader starts again with the new tables.
+
+With two-phase commit the leader applies a transaction at its prepare and the catch-up at its commit. So the leader must
+stop at a position that no prepared transaction spans, and that no table is ahead of.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from walbeam.errors import RefusedError, RestartNeeded
+from walbeam.io import slots
+from walbeam.io.connections import describe
+from walbeam.io.store import BEHIND, StoredTable, TableState, sync_slot_name
+from walbeam.io.stream import Cautions
+from walbeam.pipelines.context import Context, log_retry
+from walbeam.pipelines.copies import Copies
+from walbeam.pipelines.leader import Leader
+from walbeam.pipelines.replicate import Follower
+
+log = logging.getLogger(__name__)
+_GATHER_S = 3.0  # each handover restarts the leader, so tables that finish close together share one
+_CLOSE_S = 2.0  # a lap that takes no longer shows that the leader will not have to wait long
+_MOST_LAPS = 8
+
+
+class Handover:
+    def __init__(self, context: Context, leader: Leader, copies: Copies) -> None:
+        self.follower: Follower | None = None
+        self.holds_leader = False
+        self._context = context
+        self._leader = leader
+        self._copies = copies
+        self._slot = sync_slot_name(context.stored.name)
+        self._has_slot = slots.find_slot(context.source, self._slot) is not None
+        self._tables: list[StoredTable] = []
+        self._cautions = Cautions()
+        self._gathering_since: float | None = None
+        self._lap_started = 0.0
+        self._laps = 0
+        self._goal = 0
+        self._tried_skip = context.stored.skip_lsn
+
+    def keep_log(self) -> None:
+        """Call before the leader may pass the snapshot of a table that it does not have."""
+        if not self._has_slot:
+            slots.copy_slot(self._context.source, self._context.stored.name, self._slot)
+            self._has_slot = True
+
+    def attend(self, unsettled: list[StoredTable]) -> None:
+        behind = [row for row in unsettled if row.state in BEHIND]
+        if self._context.stored.skip_lsn not in (None, self._tried_skip):
+            self._tried_skip = self._context.stored.skip_lsn
+            for row in behind:
+                self._copies.retries.forget(row.source_oid)
+            self.stop()
+        elif self.follower:
+            self._attend_catch_up(self.follower, unsettled)
+        elif due := self._gather([row for row in behind if self._copies.retries.is_due(row.source_oid)]):
+            self._begin(due, unsettled)
+        elif self._has_slot and not behind and not self._copies.in_flight:
+            slots.drop_slot(self._context.source, self._slot)
+            self._has_slot = False
+
+    @property
+    def keeps_slot(self) -> bool:
+        return self._has_slot
+
+    def stop(self) -> None:
+        follower, self.follower, self.holds_leader = self.follower, None, False
+        if follower:
+            follower.close()
+            self._context.store.end_catch_up()
+
+    def _gather(self, tables: list[StoredTable]) -> list[StoredTable]:
+        self._gathering_since = (self._gathering_since or time.monotonic()) if tables else None
+        if self._gathering_since and self._copies.in_flight and time.monotonic() - self._gathering_since < _GATHER_S:
+            return []
+        self._gathering_since = None
+        return tables
+
+    def _begin(self, tables: list[StoredTable], unsettled: list[StoredTable]) -> None:
+        context, leader, store = self._context, self._leader, self._context.store
+        oldest = min(row.start_lsn or 0 for row in tables)
+        if not leader.two_phase and oldest >= leader.position:
+            leader.stop()
+            if oldest >= leader.position:  # it may have moved until it stopped
+                self._hand_over(tables, leader.position)
+                return
+        oids = [row.source_oid for row in tables]
+        store.update_tables(oids, state=TableState.WAITING)
+        store.start_progress(self._slot, oldest, context.owner)
+        labels = " ".join(row.label for row in tables) if len(tables) <= 3 else "--all"
+        way_out = f"To empty and copy again, run: walbeam resync {labels}"
+        plan = context.stream_plan(self._slot, oldest, tables, cautions=self._cautions, way_out=way_out)
+        self.follower = Follower(context, plan, f"walbeam {context.stored.name}: catch-up")
+        store.update_tables(oids, state=TableState.CATCHING_UP)
+        self._tables, self._laps = tables, 0
+        self._start_lap(self.follower, unsettled)
+        self.follower.start()
+
+    def _start_lap(self, follower: Follower, unsettled: list[StoredTable], final: bool = False) -> None:
+        self._goal, self._lap_started = self._leader.position, time.monotonic()
+        self._laps += 1
+        ours = {row.source_oid for row in self._tables}
+        others = [row.start_lsn or 0 for row in unsettled if row.state in BEHIND and row.source_oid not in ours]
+        copying = [copy_round.floor for copy_round in self._copies.in_flight.values()]
+        follower.stream.confirm_limit = min([self._goal, *others, *copying])  # they need the slot later
+        follower.stream.halt_at(self._goal, final)
+
+    def _attend_catch_up(self, follower: Follower, unsettled: list[StoredTable]) -> None:
+        if follower.ended:
+            self.stop()
+            if follower.error:
+                self._recover(follower.error)
+            else:
+                self._hand_over(self._tables, self._goal)
+            return
+        follower.watch()
+        if self.holds_leader or follower.stream.position < self._goal:
+            return
+        close = time.monotonic() - self._lap_started < _CLOSE_S or self._laps >= _MOST_LAPS
+        self.holds_leader = close and self._stop_leader()
+        self._start_lap(follower, unsettled, final=self.holds_leader)
+
+    def _stop_leader(self) -> bool:
+        leader = self._leader
+        if not leader.two_phase:
+            leader.stop()
+            return True
+        if leader.position < max(row.start_lsn or 0 for row in self._tables):
+            return False
+        if leader.follower:
+            leader.follower.stream.halt_when_clear()
+            return False
+        return not self._context.store.prepared_xids()
+
+    def _hand_over(self, tables: list[StoredTable], position: int) -> None:
+        store = self._context.store
+        level = [row.source_oid for row in tables if (row.start_lsn or 0) <= position]
+        ahead = [row.source_oid for row in tables if (row.start_lsn or 0) > position]
+        store.update_tables(level, state=TableState.SYNCED, start_lsn=position, error=None, error_status=None)
+        store.update_tables(ahead, state=TableState.SYNCED, error=None, error_status=None)
+        self._context.wake.set()
+
+    def _recover(self, error: BaseException) -> None:
+        if isinstance(error, RestartNeeded):
+            self._cautions = self._cautions.after(error)
+            return
+        oids = [row.source_oid for row in self._tables]
+        self._context.store.update_tables(oids, error=describe(error))
+        if isinstance(error, RefusedError):
+            self._context.store.count(error.conflict or "sync_error")
+        if not self._context.may_retry(error):
+            raise error
+        log_retry(error, max(self._copies.retries.note_failure(oid) for oid in oids))

@@ -1,0 +1,158 @@
+"""Keeps the main slot's stream running, and restarts it when it fails or its circumstances change."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import replace
+from typing import NamedTuple
+
+from walbeam.errors import RefusedError, RestartNeeded
+from walbeam.io import slots
+from walbeam.io.store import WITH_LEADER, StoredTable, TableState
+from walbeam.io.stream import Cautions
+from walbeam.options import Streaming, parse_streaming
+from walbeam.pipelines.context import Context, log_retry, retry_delay
+from walbeam.pipelines.replicate import Follower
+from walbeam.protocol.lsn import END_OF_LOG, format_lsn
+
+log = logging.getLogger(__name__)
+_CAUTION_S = 600.0  # then streaming and several writers get another try
+
+
+class _Circumstances(NamedTuple):
+    """What a stream cannot change once it has started."""
+
+    streaming: Streaming
+    two_phase: bool
+    publications: list[str]
+
+
+class Leader:
+    def __init__(self, context: Context) -> None:
+        self.follower: Follower | None = None
+        self.two_phase = slots.check_slot(context.source, context.stored.name, context.store.position()).two_phase
+        self._context = context
+        self._cautions = Cautions()
+        self._cautious_since = 0.0
+        self._circumstances: _Circumstances | None = None
+        self._failures = 0
+        self._retry_at = 0.0
+        self._tried_skip: int | None = None
+        self._failed_at: int | None = context.store.position() if context.stored.last_error else None
+
+    @property
+    def position(self) -> int:
+        return self.follower.stream.position if self.follower else self._context.store.position()
+
+    def stop(self) -> None:
+        follower, self.follower = self.follower, None
+        if follower:
+            follower.close()
+
+    def attend(self, unsettled: list[StoredTable]) -> bool:
+        """Look after a running stream. Tell whether it has reached its halt."""
+        follower = self.follower
+        if follower is None:
+            return False
+        stream, stored = follower.stream, self._context.stored
+        ended = follower.ended
+        self._note_progress(follower, unsettled)
+        if ended:
+            self.stop()
+            if follower.error:
+                self._recover(follower.error)
+            return follower.error is None
+        cautions = self._cautions
+        if (
+            not (cautions.streaming and cautions.several_writers)
+            and time.monotonic() - self._cautious_since > _CAUTION_S
+        ):
+            moving = stream.position > stream.plan.position and stream.backlog.idle
+            self._cautions = replace(cautions, streaming=True, several_writers=True) if moving else cautions
+        new_skip = stored.skip_lsn not in (None, stream.plan.stored.skip_lsn)
+        if new_skip or self._wanted(unsettled) != self._circumstances or self._cautions != stream.plan.cautions:
+            self.stop()
+        else:
+            stream.router.must_spill = bool(unsettled or stored.skip_lsn)
+            follower.watch()
+        return False
+
+    def is_due(self) -> bool:
+        stored = self._context.stored
+        skips_refusal = stored.skip_lsn is not None and stored.skip_lsn != self._tried_skip
+        return self.follower is None and (skips_refusal or time.monotonic() >= self._retry_at)
+
+    def start(self, unsettled: list[StoredTable], halt_lsn: int) -> None:
+        context, store = self._context, self._context.store
+        circumstances, position = self._wanted(unsettled), store.position()
+        plan = context.stream_plan(
+            context.stored.name,
+            position,
+            (table for table in store.tables() if table.state in WITH_LEADER),
+            streaming=circumstances.streaming,
+            two_phase=circumstances.two_phase,
+            prepared=frozenset(store.prepared_xids()),
+            cautions=self._cautions,
+        )
+        self.follower = Follower(context, plan, f"walbeam {context.stored.name}")
+        stream = self.follower.stream
+        stream.router.must_spill = bool(unsettled or context.stored.skip_lsn)
+        stream.halt_at(halt_lsn)
+        self.follower.start()
+        level = logging.DEBUG if self._circumstances == circumstances else logging.INFO
+        form = "binary" if stream.binary else "text"
+        log.log(level, "Following from %s (streaming %s, %s format).", format_lsn(position), plan.streaming, form)
+        self._circumstances, self.two_phase, self._tried_skip = circumstances, plan.two_phase, context.stored.skip_lsn
+
+    def halt_at(self, lsn: int = END_OF_LOG) -> None:
+        if self.follower:
+            self.follower.stream.halt_at(lsn)
+
+    def _wanted(self, unsettled: list[StoredTable]) -> _Circumstances:
+        stored, options = self._context.stored, self._context.options
+        mode = options.streaming.or_more_cautious(
+            None if stored.streaming == "default" else parse_streaming(stored.streaming)
+        )
+        # A table that is ahead of the stream takes only some transactions, and a streamed one's position is not known yet.
+        if not self._cautions.streaming or any(table.state == TableState.SYNCED for table in unsettled):
+            mode = Streaming.OFF
+        return _Circumstances(mode, self.two_phase or (stored.two_phase and not unsettled), stored.publications)
+
+    def _note_progress(self, follower: Follower, unsettled: list[StoredTable]) -> None:
+        store, stored, stream = self._context.store, self._context.stored, follower.stream
+        if self._failed_at is not None and stream.position > self._failed_at:
+            self._failed_at, self._failures = None, 0
+            store.update(last_error=None, last_error_at=None, refused_lsn=None)
+        skip_lsn = stored.skip_lsn
+        if (
+            skip_lsn is None
+            or skip_lsn != stream.plan.stored.skip_lsn
+            or stream.position <= max(skip_lsn, stream.plan.position)
+        ):
+            return
+        if stream.cutter.scanner.has_skipped:
+            log.warning("Skipped the transaction that finishes at %s.", format_lsn(skip_lsn))
+        elif any(table.start_lsn and table.start_lsn <= skip_lsn for table in unsettled):
+            return  # it may be meant for a catch-up
+        elif skip_lsn >= stream.plan.position:
+            log.warning("No transaction finishes at %s, so none was skipped.", format_lsn(skip_lsn))
+        store.clear_skip(skip_lsn)
+
+    def _recover(self, error: BaseException) -> None:
+        context = self._context
+        if isinstance(error, RestartNeeded):
+            log.info("%s Restarting the stream.", error)
+            self._cautions, self._cautious_since = self._cautions.after(error), time.monotonic()
+            return
+        self._cautions = replace(self._cautions, streaming=True)
+        self._failed_at = self.position
+        if isinstance(error, RefusedError):
+            context.store.count(error.conflict or "apply_error")
+            context.store.update(refused_lsn=error.lsn or None)
+        if not context.may_retry(error):
+            raise error
+        self._failures += 1
+        self._retry_at = time.monotonic() + retry_delay(self._failures)
+        context.store.note_error(error)
+        log_retry(error, retry_delay(self._failures))

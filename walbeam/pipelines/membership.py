@@ -1,0 +1,86 @@
+"""Keeps the stored list of tables in step with the publications, and refuses a table that has missed changes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from walbeam.errors import PrerequisiteError
+from walbeam.io.catalog import TableName, describe_tables
+from walbeam.io.publications import PublishedTable
+from walbeam.io.store import UNCOPIED, Store, StoredTable, TableState
+
+log = logging.getLogger(__name__)
+
+
+def new_row(table: PublishedTable, state: TableState = TableState.INIT) -> dict[str, Any]:
+    return {"source_oid": table.oid, "state": state, **_name(table), **_terms(table)}
+
+
+def _name(table: PublishedTable) -> dict[str, Any]:
+    return {"schema_name": table.schema, "table_name": table.name}
+
+
+def _terms(table: PublishedTable) -> dict[str, Any]:
+    return {"membership": list(table.membership), "selection": table.selection}
+
+
+def _gap(row: StoredTable, table: PublishedTable, switching: bool) -> str | None:
+    if not row.published or not (switching or set(row.membership) & set(table.membership)):
+        return "has been out of the publication, or its row filter or column list was changed"
+    return "has another row filter or column list now" if row.selection != table.selection else None
+
+
+def reconcile(
+    store: Store, published: list[PublishedTable], rename: Callable[[TableName], TableName], switching: bool = False
+) -> None:
+    """`switching` says that the subscription has just changed its publications, which leaves no gap in itself."""
+    by_oid = {table.oid: table for table in published}
+    stored = store.tables()
+    known = {row.source_oid for row in stored}
+    newcomers = {(table.schema, table.name): table for table in published if table.oid not in known}
+    gaps: dict[str, str] = {}
+    to_empty = []
+    with store.connection.transaction():
+        for row in stored:
+            table = by_oid.get(row.source_oid)
+            if namesake := newcomers.get((row.schema_name, row.table_name)):
+                if row.resync or row.state == TableState.INIT:
+                    store.remove_tables([row.source_oid])
+                    known.remove(row.source_oid)
+                    to_empty += [namesake.oid] * row.resync
+                else:
+                    gaps[row.label] = "has been dropped or renamed on the publisher, and created again"
+            elif table is None:
+                if row.published:
+                    log.info("%s is no longer published. Its rows stay.", row.label)
+                    store.update_tables([row.source_oid], published=False)
+                    store.void_copies([row.source_oid])
+            elif (gap := _gap(row, table, switching)) and not row.resync and row.state not in UNCOPIED:
+                gaps[row.label] = gap
+            else:
+                _follow(store, row, table, rename, restart_copy=gap is not None)
+        if gaps:
+            causes = " ".join(f"The table {label} {gap}." for label, gap in list(gaps.items())[:3])
+            command = f"walbeam resync {' '.join(gaps) if len(gaps) <= 3 else '--all'}"
+            raise PrerequisiteError(f"{causes} The target may lack changes. To empty and copy again, run: {command}")
+        joining = [table for table in published if table.oid not in known]
+        store.add_tables(map(new_row, joining))
+        store.update_tables(to_empty, resync=True)
+    if joining:
+        log.info("Newly published: %s.", ", ".join(table.label for table in joining[:5]) + ", ..." * (len(joining) > 5))
+
+
+def _follow(
+    store: Store, row: StoredTable, table: PublishedTable, rename: Callable[[TableName], TableName], restart_copy: bool
+) -> None:
+    if restart_copy:
+        store.void_copies([row.source_oid])
+    if restart_copy or row.membership != list(table.membership):
+        store.update_tables([row.source_oid], published=True, **_terms(table))
+    # The stored name is the one that the target knows, so it follows a renaming only once the target has.
+    renamed = (row.schema_name, row.table_name) != (table.schema, table.name)
+    new_name = rename(TableName(table.schema, table.name))
+    if renamed and (row.state == TableState.INIT or describe_tables(store.connection, [new_name])):
+        store.update_tables([row.source_oid], **_name(table))

@@ -1,0 +1,88 @@
+"""The replication pipeline: Read, Dispatch, Plan, Apply. The leader and each catch-up run one."""
+
+from __future__ import annotations
+
+import threading
+
+import apache_beam as beam
+
+from walbeam.errors import WalbeamError
+from walbeam.io import slots, spill
+from walbeam.io.connections import Interrupted
+from walbeam.io.lease import end_backends
+from walbeam.io.stream import Stream, StreamPlan
+from walbeam.io.watchdog import Watchdog
+from walbeam.pipelines.context import Context, new_pipeline
+from walbeam.transforms.apply import Apply, Sequencer
+from walbeam.transforms.dispatch import Dispatch
+from walbeam.transforms.plan import Plan
+from walbeam.transforms.read import CommitSequence, Read
+
+
+def wire(pipeline: beam.Pipeline, stream: Stream, sequencer: Sequencer) -> None:
+    runs = pipeline | "Read" >> Read(stream.backlog)
+    commit_sequence = runs | "CommitSequence" >> CommitSequence()
+    batches = runs | "Dispatch" >> Dispatch(stream.spill_prefix) | "Plan" >> Plan(footprints=stream.writers > 1)
+    batches | "Apply" >> Apply(sequencer, commit_sequence)
+
+
+class Follower:
+    """A stream, and the thread that runs its pipeline. The methods are for the supervising thread."""
+
+    def __init__(self, context: Context, plan: StreamPlan, name: str) -> None:
+        self.error: BaseException | None = None
+        self.waits: list[str] = []
+        self.ended = False
+        self._context = context
+        self._name = name
+        slots.free_slot(context.source, plan.slot)
+        self.stream = Stream(plan)
+        try:  # only now, since no one else can move a slot that is being read
+            slots.check_slot(context.source, plan.slot, plan.position, plan.way_out)
+        except BaseException:
+            self.stream.confirm_limit = 0
+            self.stream.close()
+            raise
+        self._watchdog = Watchdog(context.store, lambda xid: slots.fate_of(context.source, xid))
+        self._thread = threading.Thread(target=self._follow, name=name, daemon=True)
+
+    def start(self) -> None:
+        self.stream.start()
+        self._thread.start()
+
+    def watch(self) -> None:
+        try:
+            self.waits = self._watchdog.inspect(self.stream.applier.lanes)
+        except WalbeamError as error:
+            self.stream.fail(error)
+
+    def interrupt(self) -> None:
+        self.stream.fail(Interrupted("stopped"))
+
+    def close(self) -> None:
+        """After this, the stored position is final, and nothing of the stream holds a lock or a file."""
+        self.interrupt()
+        if self._thread.ident:
+            self._thread.join()
+        else:
+            self.stream.close()
+        spill.remove_matching(self.stream.spill_prefix)
+        end_backends(self._context.store.connection, self.stream.backends)
+
+    def _follow(self) -> None:
+        stream = self.stream
+        sequencer = Sequencer(stream.applier, stream.backlog.finish)
+        try:
+            try:
+                with new_pipeline(self._context.engine, self._name) as pipeline:
+                    wire(pipeline, stream, sequencer)
+                sequencer.check_complete()
+            except Exception as error:
+                stream.fail(error)
+            stream.finish()
+        except BaseException as error:
+            self.error = None if isinstance(error, Interrupted) else error
+        finally:
+            stream.close()
+            self.ended = True
+            self._context.wake.set()

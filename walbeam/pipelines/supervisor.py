@@ -1,0 +1,153 @@
+"""Runs a subscription for as long as both servers stay reachable.
+
+One thread decides everything, in short turns: it starts and stops the leader, the copies and the catch-up, which work on
+threads of their own, and it never waits for any of them except just after telling it to stop.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import psycopg
+
+from walbeam.errors import WalbeamError
+from walbeam.io import publications
+from walbeam.io.connections import SILENCE_LIMIT_S, connect
+from walbeam.io.lease import Lease
+from walbeam.io.store import BEHIND, WITH_LEADER, StoredTable, TableState
+from walbeam.pipelines.activity import Activity
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.copies import Copies
+from walbeam.pipelines.handover import Handover
+from walbeam.pipelines.leader import Leader
+from walbeam.pipelines.membership import reconcile
+from walbeam.pipelines.subscribe import Export
+from walbeam.protocol.lsn import END_OF_LOG, format_lsn
+
+log = logging.getLogger(__name__)
+_TURN_S, _SYNC_TURN_S = 0.4, 0.1
+_LOOK_AT_TABLES_S = 1.0
+# A smart shutdown waits for ordinary connections, but refuses new ones.
+_RENEW_CONNECTION_S = 8.0
+
+
+def _as_far_as_possible(end: Callable[[], None]) -> None:
+    """A server may be gone. Whoever takes the lease next ends what is left there."""
+    with suppress(WalbeamError, psycopg.Error):
+        end()
+
+
+class Supervisor:
+    def __init__(self, context: Context, lease: Lease, export: Export | None, until: int | None) -> None:
+        self._context = context
+        self._store = context.store
+        self._lease = lease
+        self._until = until
+        self._copies = Copies(context, export)
+        self._leader = Leader(context)
+        self._handover = Handover(context, self._leader, self._copies)
+        self._activity = Activity(context)
+        self._fingerprint: object = None
+        self._look_at = 0.0
+        self._connected_at = time.monotonic()
+
+    def run(self, stop: threading.Event) -> None:
+        """Return at the stop, or once `until` is reached."""
+        with ExitStack() as ending:
+            for part in (self._activity.close, self._copies.close, self._handover.stop, self._leader.stop):
+                ending.callback(_as_far_as_possible, part)
+            while not stop.is_set():
+                self._context.wake.clear()
+                pause = self._take_turn()
+                if pause is None:
+                    log.info("Reached %s.", format_lsn(self._leader.position))
+                    return
+                self._context.wake.wait(pause)
+
+    def _take_turn(self) -> float | None:
+        """Give the time until the next turn, or None if all is done."""
+        context, leader, copies, handover = self._context, self._leader, self._copies, self._handover
+        self._lease.check()
+        context.stored = self._store.subscription()
+        copies.collect()
+        self._look_at_tables()
+        unsettled = self._settle(self._store.unsettled_tables())
+        copies.attend(unsettled)
+        halted = leader.attend(unsettled)
+        handover.attend(unsettled)
+        if unsettled:
+            unsettled = self._settle(self._store.unsettled_tables())
+        if copies.fatal and not copies.in_flight and not any(row.state in BEHIND for row in unsettled):
+            raise copies.fatal
+        pending = bool(unsettled or context.stored.next_publications or handover.keeps_slot)
+        halt_lsn = END_OF_LOG if self._until is None or pending else self._until
+        if halted and leader.position >= halt_lsn:
+            return None
+
+        due = copies.due(unsettled)
+        if due and leader.follower:
+            handover.keep_log()
+        copies.start(due, leader.position if due else 0)
+        syncing = bool(copies.in_flight) or any(row.state in BEHIND for row in unsettled)
+        if leader.is_due() and not handover.holds_leader and (not syncing or self._leader_has_work()):
+            if syncing:
+                handover.keep_log()
+            leader.start(unsettled, halt_lsn)
+        leader.halt_at(halt_lsn)
+        self._activity.report([follower for follower in (leader.follower, handover.follower) if follower], unsettled)
+        return _SYNC_TURN_S if pending else _TURN_S
+
+    def _leader_has_work(self) -> bool:
+        """Without a table, the leader stays where it is, and the first tables need not catch up."""
+        query = "SELECT FROM walbeam.tables WHERE subscription = $1 AND state = ANY ($2::text[]) LIMIT 1"
+        return self._leader.two_phase or bool(
+            self._store.connection.rows(query, self._store.name, [*map(str, WITH_LEADER)])
+        )
+
+    def _settle(self, unsettled: list[StoredTable]) -> list[StoredTable]:
+        """Start the resyncs that were asked for, and call ready the tables that the leader has reached."""
+        again = [row for row in unsettled if row.resync and row.state != TableState.INIT]
+        if again:
+            self._leader.stop()
+            self._handover.stop()
+            oids = [row.source_oid for row in again]
+            with self._store.connection.transaction():
+                self._store.void_copies(oids)
+                self._store.update_tables(oids, state=TableState.INIT, start_lsn=None, error=None, error_status=None)
+            for oid in oids:
+                self._copies.retries.forget(oid)
+        synced = [row for row in unsettled if row.state == TableState.SYNCED and not row.resync]
+        position = self._leader.position if synced else 0
+        ready = [row for row in synced if (row.start_lsn or 0) <= position]
+        if ready:
+            self._store.update_tables((row.source_oid for row in ready), state=TableState.READY)
+            log.info("Ready: %s.", ready[0].label if len(ready) == 1 else f"{len(ready)} tables")
+        return self._store.unsettled_tables() if again or ready else unsettled
+
+    def _look_at_tables(self) -> None:
+        context, stored, started = self._context, self._context.stored, time.monotonic()
+        if started < self._look_at:
+            return
+        if started - self._connected_at > _RENEW_CONNECTION_S:
+            context.source.close()
+            context.source = connect(context.subscription.source, "publisher", "control", patience_s=SILENCE_LIMIT_S)
+            self._connected_at = started = time.monotonic()
+        # Old servers fail on a publication that did not exist yet at the position that they decode.
+        switching = bool(stored.next_publications) and not self._handover.keeps_slot
+        switching = switching and self._leader.position >= (stored.next_publications_at or 0)
+        fingerprint = (publications.fingerprint(context.source), self._store.resync_requests())
+        self._look_at = time.monotonic() + max(_LOOK_AT_TABLES_S, 50 * (time.monotonic() - started))
+        if fingerprint == self._fingerprint and not switching:
+            return
+        names = stored.next_publications if switching and stored.next_publications else stored.publications
+        context.published = publications.published_tables(context.source, names)
+        with self._store.connection.transaction():
+            reconcile(self._store, context.published, context.rename, switching)
+            if switching:
+                self._store.update(publications=names, next_publications=None, next_publications_at=None)
+        context.stored = self._store.subscription()
+        self._fingerprint = fingerprint

@@ -1,0 +1,45 @@
+"""The table copy as a transform."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.pvalue import PCollection
+
+from walbeam.io.copy import CopyJob, RangeCopier, Rewrite
+from walbeam.transforms.live import Live
+
+
+class _CopyRanges(beam.DoFn):
+    def __init__(self, job: CopyJob, stop: Live[threading.Event], rewrite: Rewrite | None) -> None:
+        self._job = job
+        self._stop = stop
+        self._rewrite = rewrite
+
+    def process(self, _lane: Any) -> Iterator[int]:
+        yield RangeCopier(self._job, self._stop.find(), self._rewrite).copy_all()
+
+
+class CopyTables(beam.PTransform):  # type: ignore[type-arg]
+    """Copies the job's ranges on `workers` concurrent tasks, and emits the number of rows that each has copied.
+
+    Tasks claim ranges on the target as they go, so a slow table holds up only one of them. `stop` reaches the tasks in
+    this process. Those elsewhere end when their connections are ended.
+    """
+
+    def __init__(self, job: CopyJob, workers: int, stop: threading.Event, rewrite: Rewrite | None = None) -> None:
+        super().__init__()
+        self._copy = _CopyRanges(job, Live(stop), rewrite)
+        self._workers = workers
+
+    def expand(self, begin: beam.pvalue.PBegin) -> PCollection[int]:
+        counts: PCollection[int] = (
+            begin
+            | "Workers" >> beam.Create([(lane, lane) for lane in range(self._workers)], reshuffle=False)
+            | "Spread" >> beam.GroupByKey()
+            | "CopyRanges" >> beam.ParDo(self._copy)
+        )
+        return counts
