@@ -128,6 +128,7 @@ class RunOptions:
     max_sync_workers: int = 2
     spill_after: int = 8 << 20
     spill_dir: str | None = None
+    change_log: str | None = None
     until: str | None = None  # "now" or an LSN
     two_phase: bool | None = None
     origin: Origin | None = None

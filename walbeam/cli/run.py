@@ -56,6 +56,7 @@ _DEFAULTS = RunOptions()
     metavar="DIR",
     help="Where spill files go. All Spark executors must share it.  [default: the temporary directory]",
 )
+@click.option("--change-log", metavar="DIR", help="Also write every committed change to Parquet files there.")
 @click.option("--until", metavar="now|LSN", help="Exit once all tables are ready and that position is applied.")
 @click.option(
     "--runner", type=click.Choice(["direct", "spark"], case_sensitive=False), default="direct", show_default=True
