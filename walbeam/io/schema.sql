@@ -49,7 +49,6 @@ CREATE TABLE walbeam.tables (
     attempt bigint NOT NULL DEFAULT 0,  -- of its copy
     expected_rows bigint NOT NULL DEFAULT 0,
     copied_rows bigint NOT NULL DEFAULT 0,
-    deferred_ddl text,  -- indexes and constraints to build after the copy
     error text,
     error_status integer,  -- the exit status that the error stands for; 0 if it will pass by itself
     PRIMARY KEY (subscription, source_oid)
@@ -65,6 +64,17 @@ CREATE TABLE walbeam.ranges (
     row_count bigint NOT NULL,
     PRIMARY KEY (subscription, source_oid, attempt, number),
     FOREIGN KEY (subscription, source_oid) REFERENCES walbeam.tables ON DELETE CASCADE
+);
+
+-- What --copy-schema builds after the copy. A row goes in the same transaction as its statement runs.
+CREATE TABLE walbeam.deferred (
+    subscription text NOT NULL REFERENCES walbeam.subscriptions ON DELETE CASCADE,
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    label text NOT NULL,
+    statement text NOT NULL,
+    depth integer NOT NULL,  -- 1 for an index, plus 1 for each partitioned index above it; 0 for all else
+    tables oid[] NOT NULL,  -- the published tables that it waits for
+    error text
 );
 
 -- Written inside each prepared transaction, so a row is visible if and only if that one has committed.
@@ -92,4 +102,32 @@ CREATE TABLE walbeam.conflicts (
     key json,
     local_row json,
     remote_row json
+);
+
+-- Changes on their way to the change log. A row is written in the same transaction as its changes.
+CREATE TABLE walbeam.outbox (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    subscription text NOT NULL,
+    slot text NOT NULL,
+    xid bigint NOT NULL,
+    lsn pg_lsn,  -- of its commit; NULL until that is known
+    commit_time bigint,  -- as pgoutput sends it
+    changes integer NOT NULL,
+    size integer NOT NULL,  -- of the content before compression
+    content bytea NOT NULL,
+    part bigint,  -- rows of one part go to the same files
+    changes_before bigint  -- in the same transaction
+);
+ALTER TABLE walbeam.outbox ALTER content SET STORAGE EXTERNAL;
+CREATE INDEX ON walbeam.outbox (subscription, xid) WHERE lsn IS NULL;
+
+-- The change log's files of copied ranges. They are published once the copy has all its ranges.
+CREATE TABLE walbeam.outbox_files (
+    subscription text NOT NULL,
+    source_oid oid NOT NULL,
+    attempt bigint NOT NULL,
+    lsn pg_lsn NOT NULL,
+    ranges integer NOT NULL,
+    staged text PRIMARY KEY,
+    path text NOT NULL
 );

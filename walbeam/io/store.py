@@ -28,6 +28,8 @@ ADD_COUNTS = """
     INSERT INTO walbeam.counters SELECT $1, key, value::bigint FROM json_each_text($2::json) ORDER BY key
     ON CONFLICT (subscription, name) DO UPDATE SET value = counters.value + excluded.value"""
 _SCHEMA_LOCK = 0x77616C6265616D  # "walbeam"
+_UNLINKED_TABLES = ("conflicts", "prepared", "outbox", "outbox_files")  # no foreign key takes their rows along
+_TABLES = ("ranges", "deferred", "tables", "progress", "counters", *_UNLINKED_TABLES, "subscriptions", "format")
 Record = TypeVar("Record")
 
 
@@ -94,13 +96,23 @@ class StoredTable:
     attempt: int
     expected_rows: int
     copied_rows: int
-    deferred_ddl: str | None
     error: str | None
     error_status: int | None
 
     @property
     def label(self) -> str:
         return f"{self.schema_name}.{self.table_name}"
+
+
+@dataclass(frozen=True)
+class DeferredStep:
+    subscription: str
+    id: int
+    label: str
+    statement: str
+    depth: int
+    tables: list[int]
+    error: str | None
 
 
 def sync_slot_name(name: str) -> str:
@@ -160,8 +172,7 @@ class Store:
             self._delete()
             if self.connection.value("SELECT count(*) FROM walbeam.subscriptions"):
                 return
-            tables = ("ranges", "tables", "progress", "prepared", "counters", "conflicts", "subscriptions", "format")
-            self.connection.run("DROP TABLE " + ", ".join(quote(SCHEMA, table) for table in tables))
+            self.connection.run("DROP TABLE " + ", ".join(quote(SCHEMA, table) for table in _TABLES))
             if self.connection.value(
                 """SELECT pg_has_role(nspowner, 'USAGE') AND NOT EXISTS (
                        SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = n.oid)
@@ -170,8 +181,9 @@ class Store:
                 self.connection.run("DROP SCHEMA walbeam")
 
     def _delete(self) -> None:
-        for table, column in (("conflicts", "subscription"), ("prepared", "subscription"), ("subscriptions", "name")):
-            self.connection.run(f"DELETE FROM {quote(SCHEMA, table)} WHERE {quote(column)} = $1", self.name)
+        for table in _UNLINKED_TABLES:
+            self.connection.run(f"DELETE FROM {quote(SCHEMA, table)} WHERE subscription = $1", self.name)
+        self.connection.run("DELETE FROM walbeam.subscriptions WHERE name = $1", self.name)
 
     def _records(self, kind: type[Record], query: str, *parameters: Any) -> list[Record]:
         with self.connection.cursor(row_factory=class_row(kind)) as cursor:
@@ -265,7 +277,8 @@ class Store:
     def start_copies(self, lsn: int, copies: list[tuple[int, int, int]]) -> None:
         """Each copy is a table's OID, its attempt and its expected rows. An attempt that is void stays so."""
         self.connection.run(
-            """UPDATE walbeam.tables t SET state = 'copying', start_lsn = $2, copied_rows = 0, expected_rows = (c->2)::int8
+            """UPDATE walbeam.tables t SET state = 'copying', start_lsn = $2, copied_rows = 0,
+                   expected_rows = (c->2)::int8
                FROM jsonb_array_elements($3) c
                WHERE subscription = $1 AND source_oid = (c->>0)::oid AND attempt = (c->1)::int8""",
             *(self.name, format_lsn(lsn), Jsonb(copies)),
@@ -295,6 +308,27 @@ class Store:
                WHERE subscription = $1 AND state IN ('waiting', 'catching_up')""",
             *(self.name, sync_slot_name(self.name)),
         )
+
+    def defer(self, steps: Iterable[Mapping[str, Any]]) -> None:
+        """Each step has label, statement, depth and tables."""
+        self.connection.run(
+            """INSERT INTO walbeam.deferred (subscription, label, statement, depth, tables)
+               SELECT $1, label, statement, depth, tables FROM jsonb_populate_recordset(NULL::walbeam.deferred, $2)""",
+            *(self.name, Jsonb(list(steps))),
+        )
+
+    def deferred_steps(self) -> list[DeferredStep]:
+        """What `--copy-schema` has yet to build, in an order that works."""
+        return self._records(
+            DeferredStep, "SELECT * FROM walbeam.deferred WHERE subscription = $1 ORDER BY depth DESC, id"
+        )
+
+    def finish_step(self, step_id: int) -> bool:
+        """Tell whether it was still to do."""
+        return bool(self.connection.run("DELETE FROM walbeam.deferred WHERE id = $1", step_id))
+
+    def fail_step(self, step_id: int, error: BaseException) -> None:
+        self.connection.run("UPDATE walbeam.deferred SET error = $2 WHERE id = $1", step_id, describe(error))
 
     def counters(self) -> dict[str, int]:
         return dict(self.connection.rows("SELECT name, value FROM walbeam.counters WHERE subscription = $1", self.name))

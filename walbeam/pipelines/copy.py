@@ -13,6 +13,7 @@ from walbeam.io import copy, slots
 from walbeam.io.catalog import TableName, describe_tables, missing_table
 from walbeam.io.connections import Connection, connect
 from walbeam.io.copy import CopyJob, TableCopy
+from walbeam.io.definitions import create_tables
 from walbeam.io.lease import connect_writer
 from walbeam.io.publications import base_types, published_tables
 from walbeam.io.slots import Snapshot
@@ -79,6 +80,12 @@ class CopyRound:
         types = base_types(source)
         names = [context.rename(TableName(row.schema_name, row.table_name)) for row in self._tables]
         targets = describe_tables(store.connection, names)
+        uncreated: dict[int, Exception] = {}
+        if context.options.copy_schema:
+            wanted = zip((published.get(row.source_oid) for row in self._tables), names, strict=True)
+            missing = [t for t, name in wanted if t and name not in targets and name == (t.schema, t.name)]
+            uncreated = create_tables(context.subscription, store, missing, list(published.values()), self.stop)
+            targets = describe_tables(store.connection, names) if missing else targets
         query = "SELECT DISTINCT source_oid FROM walbeam.ranges WHERE subscription = $1"
         unfinished = {oid for (oid,) in store.connection.rows(query, store.name)}
         copies = []
@@ -89,7 +96,7 @@ class CopyRound:
                 if table is None or table.selection != row.selection or not set(table.membership) & set(row.membership):
                     raise TransientError("its publication has just changed")
                 if name not in targets:
-                    raise missing_table(name)
+                    raise uncreated.get(oid) or missing_table(name)
                 planned = copy.plan_copy(table, row.attempt, targets[name], sizes, types)
                 if row.resync or oid in unfinished:
                     with closing(connect_writer(context.subscription.target, store.name, "copy", self.stop)) as writer:

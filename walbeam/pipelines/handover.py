@@ -1,8 +1,8 @@
 """Brings copied tables up to the leader's position, and hands them over to it.
 
-A table holds exactly the transactions that finish below its start LSN, and whichever stream has it applies the rest. One
-that is not behind the leader joins it as it is. Others first catch up from the sync slot, a copy of the main slot that
-is made before the leader passes their snapshot. The catch-up never passes the leader. Once it is close, the leader
+A table holds exactly the transactions that finish below its start LSN, and whichever stream has it applies the rest.
+One that is not behind the leader joins it as it is. Others first catch up from the sync slot, a copy of the main slot
+that is made before the leader passes their snapshot. The catch-up never passes the leader. Once it is close, the leader
 stops, the catch-up goes to exactly that position, and the leader starts again with the new tables.
 
 With two-phase commit the leader applies a transaction at its prepare and the catch-up at its commit. So the leader must
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Collection
 
 from walbeam.errors import RefusedError, RestartNeeded
 from walbeam.io import slots
@@ -53,8 +54,10 @@ class Handover:
             slots.copy_slot(self._context.source, self._context.stored.name, self._slot)
             self._has_slot = True
 
-    def attend(self, unsettled: list[StoredTable]) -> None:
+    def attend(self, unsettled: list[StoredTable], held: Collection[int] = ()) -> None:
+        """Tables that are `held` stay behind for now."""
         behind = [row for row in unsettled if row.state in BEHIND]
+        free = [row for row in behind if row.source_oid not in held and self._copies.retries.is_due(row.source_oid)]
         if self._context.stored.skip_lsn not in (None, self._tried_skip):
             self._tried_skip = self._context.stored.skip_lsn
             for row in behind:
@@ -62,7 +65,7 @@ class Handover:
             self.stop()
         elif self.follower:
             self._attend_catch_up(self.follower, unsettled)
-        elif due := self._gather([row for row in behind if self._copies.retries.is_due(row.source_oid)]):
+        elif due := self._gather(free, more_to_come=bool(self._copies.in_flight or held)):
             self._begin(due, unsettled)
         elif self._has_slot and not behind and not self._copies.in_flight:
             slots.drop_slot(self._context.source, self._slot)
@@ -78,9 +81,9 @@ class Handover:
             follower.close()
             self._context.store.end_catch_up()
 
-    def _gather(self, tables: list[StoredTable]) -> list[StoredTable]:
+    def _gather(self, tables: list[StoredTable], more_to_come: bool) -> list[StoredTable]:
         self._gathering_since = (self._gathering_since or time.monotonic()) if tables else None
-        if self._gathering_since and self._copies.in_flight and time.monotonic() - self._gathering_since < _GATHER_S:
+        if self._gathering_since and more_to_come and time.monotonic() - self._gathering_since < _GATHER_S:
             return []
         self._gathering_since = None
         return tables
