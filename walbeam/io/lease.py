@@ -27,7 +27,7 @@ _HOLDERS = """
     FROM pg_locks l JOIN pg_stat_activity a USING (pid)
     WHERE locktype = 'advisory' AND granted AND classid = $1::int::oid AND objid = $2::int::oid AND objsubid = 2
         AND a.datname = current_database() AND pid <> pg_backend_pid()"""
-_WRITER_SETTINGS = {"session_replication_role": "replica", "default_transaction_read_only": "off"}
+_DURABLE = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 
 
 class AlreadyRunning(PrerequisiteError):
@@ -93,13 +93,23 @@ def _acquire(connection: Connection, name: str, stop: threading.Event) -> None:
     end_sessions(connection, name)
 
 
+def enlist(connection: Connection, name: str) -> None:
+    """For a connection that writes under the lease: the next holder ends it, and a crash loses none of its commits."""
+    connection.run("SELECT pg_advisory_lock_shared($1::int, $2::int)", _SESSION, _key(name))
+    connection.run(_DURABLE)
+
+
 def end_sessions(connection: Connection, name: str) -> None:
-    """End the writers and copies that an earlier process left behind, and wait until they have rolled back."""
+    """End the subscription's other enlisted connections, and wait until they have rolled back."""
     end_backends(connection, [pid for (pid,) in connection.rows(f"SELECT pid {_HOLDERS}", _SESSION, _key(name))])
 
 
 def end_backends(connection: Connection, pids: list[int]) -> None:
-    while connection.rows("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = ANY ($1::int[])", pids):
+    query = "SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = ANY ($1::int[])"
+    deadline = time.monotonic() + SILENCE_LIMIT_S
+    while left := connection.rows(query, pids):
+        if time.monotonic() > deadline:
+            raise TransientError(f"The target's backend with pid {left[0][0]} does not end.")
         time.sleep(0.005)
 
 
@@ -108,8 +118,8 @@ def connect_writer(dsn: str, name: str, purpose: str, stop: threading.Event | No
     connection = connect(dsn, "target", purpose, stop=stop)
     try:
         connection.prepare_threshold = None  # psycopg would deallocate the statements that `Pipe` prepares
-        connection.run("SELECT pg_advisory_lock_shared($1::int, $2::int)", _SESSION, _key(name))
-        connection.configure(_WRITER_SETTINGS)
+        enlist(connection, name)
+        connection.configure({"session_replication_role": "replica"})
         _take_origin(connection, tag_prefix(connection, name))
     except psycopg.errors.InsufficientPrivilege as error:
         connection.close()
@@ -140,8 +150,8 @@ def _take_origin(connection: Connection, prefix: str) -> None:
                 else "max_replication_slots"
             )
             raise PrerequisiteError(
-                f"The target has no free replication origin, and each writer needs one. Raise {setting} there, or lower "
-                "--writers, --max-parallel-workers and --max-sync-workers."
+                f"The target has no free replication origin, and each writer needs one. Raise {setting} there, or "
+                "lower --writers, --max-parallel-workers and --max-sync-workers."
             ) from None
 
 

@@ -94,8 +94,8 @@ def check_slot(connection: Connection, name: str, position: int, way_out: str = 
         problem = "has been invalidated, since the publisher no longer keeps what it needs"
     elif slot.confirmed_lsn > position:
         problem = (
-            f"is at {format_lsn(slot.confirmed_lsn)}, ahead of the target's position {format_lsn(position)}. The slot was "
-            "recreated or advanced by someone else, or the target was restored from an older backup"
+            f"is at {format_lsn(slot.confirmed_lsn)}, ahead of the target's position {format_lsn(position)}. The slot "
+            "was recreated or advanced by someone else, or the target was restored from an older backup"
         )
     else:
         return slot
@@ -143,7 +143,8 @@ def free_slot(connection: Connection, name: str) -> None:
             connection.run("SELECT pg_terminate_backend($1::int)", slot.active_pid)
         except psycopg.errors.InsufficientPrivilege:
             raise PrerequisiteError(
-                f"The replication slot {name} is in use by another role, with the publisher's pid {slot.active_pid}. End that one."
+                f"The replication slot {name} is in use by another role. Run on the publisher, as that role: "
+                f"SELECT pg_terminate_backend({slot.active_pid});"
             ) from None
         time.sleep(0.02)
 

@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import IO, cast
 
 import pyarrow as pa
 from apache_beam.io.filesystem import BeamIOError
@@ -32,6 +33,8 @@ def spill_root(given: str | None) -> str:
 
 
 def check_root(root: str) -> None:
+    if re.search(r"[*?[]", root):  # Beam would take it for a pattern, and never find the files to delete
+        raise PrerequisiteError(f"The spill directory {root} has *, ? or [ in its name. Give another --spill-dir.")
     folder = new_folder_name(root, "check")
     create_folder(folder)
     remove_folder(folder)
@@ -82,17 +85,23 @@ def write(prefix: str, xid: int, pieces: Sequence[Piece]) -> list[Piece]:
     path = f"{prefix}-{xid}-{pieces[0].sequence}.arrow"
     partial = f"{path}.{os.getpid()}"  # no reader ever sees a file that a second attempt is still writing
     try:
-        with FileSystems.create(partial) as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
-            if "://" not in path:
-                os.chmod(partial, 0o600)
+        with _create_private(partial) as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
             for piece in pieces:
                 stream.write_batch(pa.record_batch([[piece.sequence], [piece.payload]], schema=_SCHEMA))
         FileSystems.rename([partial], [path])
     except OSError as error:
         raise WalbeamError(
-            f"Cannot write the spill file {path}: {error.strerror or error}. Free some space, or give another --spill-dir."
+            f"Cannot write the spill file {path}: {error.strerror or error}. "
+            "Free some space, give another --spill-dir, or run with --streaming off."
         ) from None
     return [replace(piece, payload=b"", path=path) for piece in pieces]
+
+
+def _create_private(path: str) -> IO[bytes]:
+    if "://" in path:
+        return cast(IO[bytes], FileSystems.create(path))
+    Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner of temporary files may have taken it
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def load(pieces: Iterable[Piece]) -> Iterator[Piece]:

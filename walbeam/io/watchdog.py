@@ -1,8 +1,9 @@
 """Finds out what a writer is waiting for, and breaks the waits that would never end.
 
-A writer that waits for a lock of another writer, directly or through other sessions, is in a cycle that the server cannot
-see: the holder waits for its next batch or for its turn, and so for the waiter. Whether the leader is that waiter, waits
-for its commit, or waits for room in its queue makes no difference. The stream restarts with the overlap ruled out.
+A writer that waits for a lock of another writer, directly or through other sessions, is in a cycle that the server
+cannot see: the holder waits for its next batch or for its turn, and so for the waiter. Whether the leader is that
+waiter, waits for its commit, or waits for room in its queue makes no difference. The stream restarts with the overlap
+ruled out.
 """
 
 from __future__ import annotations
@@ -16,16 +17,23 @@ from walbeam.io.connections import SILENCE_LIMIT_S, Connection, literal
 from walbeam.io.store import Store
 
 SUSPICIOUS_AFTER_S = 0.5
+# Writers that fill one table side by side take turns at its other locks, such as the one to extend it. Those pass.
 _BLOCKERS = """
     WITH RECURSIVE blockers(pid) AS (
-        SELECT unnest(pg_blocking_pids($1::int)) UNION SELECT unnest(pg_blocking_pids(pid)) FROM blockers WHERE pid <> 0)
+        SELECT unnest(pg_blocking_pids(pid)) FROM pg_locks
+        WHERE pid = $1::int AND NOT granted AND locktype NOT IN ('extend', 'page', 'spectoken')
+        UNION SELECT unnest(pg_blocking_pids(pid)) FROM blockers WHERE pid <> 0)
     SELECT pid, coalesce(application_name, '') FROM blockers LEFT JOIN pg_stat_activity USING (pid)"""
 _PREPARED_BLOCKERS = """
-    SELECT gid FROM pg_prepared_xacts p, pg_locks own, pg_locks held, pg_locks wanted
+    WITH locks AS MATERIALIZED (SELECT * FROM pg_locks)
+    SELECT gid, bool_or(wanted.pid = $1::int) FROM pg_prepared_xacts p, locks own, locks held, locks wanted
     WHERE own.transactionid = p.transaction AND own.pid IS NULL AND held.virtualtransaction = own.virtualtransaction
-        AND held.pid IS NULL AND wanted.pid = $1::int AND NOT wanted.granted
-        AND (held.transactionid = wanted.transactionid OR (held.relation = wanted.relation AND wanted.locktype = 'relation'))"""
-_IS_WORKING = """SELECT state = 'active' AND wait_event IS DISTINCT FROM 'ClientRead' AND wait_event IS DISTINCT FROM 'ClientWrite'
+        AND held.pid IS NULL AND wanted.pid = ANY ($2::int[]) AND NOT wanted.granted
+        AND (held.transactionid = wanted.transactionid
+            OR (held.database, held.relation, 'relation') = (wanted.database, wanted.relation, wanted.locktype))
+    GROUP BY gid"""
+_IS_WORKING = """
+    SELECT state = 'active' AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')
     FROM pg_stat_activity WHERE pid = $1::int"""
 
 
@@ -52,7 +60,7 @@ class Watchdog:
                 reason = f"Deadlock: {lane.purpose} waits for a lock that {involved[0].purpose} holds."
                 raise RestartNeeded(reason, xids, several_writers=all(other.xid for other in involved))
             if 0 in blockers:
-                self._end_prepared_blockers(pid)
+                self._end_prepared_blockers(pid, [*blockers])
             if blockers:
                 names = (
                     f"pid {other} ({name})" if other else "a prepared transaction" for other, name in blockers.items()
@@ -61,14 +69,14 @@ class Watchdog:
             self._check_link(pid, since)
         return waits
 
-    def _end_prepared_blockers(self, pid: int) -> None:
+    def _end_prepared_blockers(self, pid: int, between: list[int]) -> None:
         """The end of a prepared transaction comes later in the stream than the writer that waits for it."""
-        blocking = {gid for (gid,) in self._connection.rows(_PREPARED_BLOCKERS, pid)}
+        blocking = dict(self._connection.rows(_PREPARED_BLOCKERS, pid, [pid, *between]))  # whether directly
         for xid, gid in self._store.prepared_gids().items():
             fate = self._fate_of(xid) if gid in blocking else None
             if fate == "aborted":
                 self._connection.run(f"ROLLBACK PREPARED {literal(gid)}")
-            elif fate == "committed":
+            elif fate == "committed" and blocking[gid]:
                 raise RefusedError(
                     "A transaction collides on the target with an earlier prepared one, which the publisher has since "
                     f"committed. To go on to the conflict, run on the target: COMMIT PREPARED {literal(gid)};"

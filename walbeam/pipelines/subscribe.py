@@ -6,15 +6,17 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psycopg
+from psycopg.types.json import Jsonb
 
-from walbeam.errors import PrerequisiteError, WalbeamError
+from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.io import slots
 from walbeam.io.catalog import TableName
 from walbeam.io.connections import SILENCE_LIMIT_S, Connection, connect
-from walbeam.io.lease import connect_writer, drop_origins, end_backends
+from walbeam.io.definitions import create_all
+from walbeam.io.lease import connect_writer, drop_origins, end_backends, enlist
 from walbeam.io.prerequisites import require, server_problems, table_problems
 from walbeam.io.publications import find_publications, published_tables
 from walbeam.io.slots import START_OVER, Snapshot
@@ -40,9 +42,11 @@ def subscribe(
     store: Store,
     rename: Callable[[TableName], TableName],
     stop: threading.Event,
+    settings: dict[str, Any] | None = None,
 ) -> Export:
     """Everything is checked before the slot is made, and a failure leaves no slot behind."""
     name = subscription.name
+    enlist(store.connection, name)
     require(server_problems(source, store.connection, options))
     if not subscription.publications:
         raise PrerequisiteError("A first run needs --publication: the name of a publication on the publisher.")
@@ -64,9 +68,13 @@ def subscribe(
         with closing(connect_writer(subscription.target, name, "trial")) as trial:  # fails if a grant is missing
             trial_pid = trial.info.backend_pid
         end_backends(store.connection, [trial_pid])
-        choices = {"two_phase": bool(options.two_phase), "failover": bool(options.failover)}
         store.create(
-            **identity._asdict(), publications=publications, origin=str(options.origin or Origin.ANY), **choices
+            **identity._asdict(),
+            publications=publications,
+            origin=str(options.origin or Origin.ANY),
+            two_phase=bool(options.two_phase),
+            failover=bool(options.failover),
+            settings=Jsonb(settings or {}),
         )
         owns_slot = True
         log.info("Creating the slot %s. This waits for the publisher's open transactions.", name)
@@ -74,6 +82,8 @@ def subscribe(
         with store.connection.transaction():
             state = TableState.INIT if options.copy_data else TableState.READY
             store.add_tables(new_row(table, state) for table in tables)
+            if options.copy_schema and not options.copy_data:
+                create_all(subscription, store, tables, stop)
             store.start_progress(name, snapshot.lsn, 0)
     except BaseException as error:
         replication.close()
@@ -86,7 +96,17 @@ def subscribe(
                 drop_origins(store.connection, name)
         raise
     log.info("Subscribed to %s at %s. Tables: %d.", ", ".join(publications), format_lsn(snapshot.lsn), len(tables))
+    if options.failover:
+        _warn_of_unguarded_failover(source)
     return Export(replication, snapshot)
+
+
+def _warn_of_unguarded_failover(source: Connection) -> None:
+    if not source.value("SHOW synchronized_standby_slots"):
+        log.warning(
+            "The publisher's synchronized_standby_slots is empty, so the target can get ahead of a standby, and then "
+            "cannot follow it. Name the standby's slot there."
+        )
 
 
 def check_publisher(replication: Connection, stored: StoredSubscription) -> slots.Identity:
@@ -94,19 +114,22 @@ def check_publisher(replication: Connection, stored: StoredSubscription) -> slot
     if (identity.system_id, identity.database_oid) != (stored.system_id, stored.database_oid):
         part = "system id" if identity.system_id != stored.system_id else "database"
         raise PrerequisiteError(
-            f"The source has another {part} than the publisher of the subscription {stored.name}. Point --source at that "
-            "publisher, or start over: `walbeam drop --force`, empty the target's tables, and `walbeam run`."
+            f"The source has another {part} than the publisher of the subscription {stored.name}. Point --source at "
+            "that publisher, or start over: `walbeam drop --force`, empty the target's tables, and `walbeam run`."
         )
     return identity
 
 
 def resume(subscription: Subscription, options: RunOptions, source: Connection, store: Store) -> None:
+    enlist(store.connection, subscription.name)
     stored, position = store.subscription(), store.position()
     require(server_problems(source, store.connection, options))
     with closing(
         connect(subscription.source, "publisher", "check", replication=True, patience_s=SILENCE_LIMIT_S)
     ) as replication:
         identity = check_publisher(replication, stored)
+        if stored.failover and source.value("SELECT pg_is_in_recovery()"):
+            raise TransientError("The source is a standby, which can send the slot's changes only once it is promoted.")
         slot = slots.check_slot(source, stored.name, position)
         same_timeline = identity.timeline == stored.timeline
         shared = (
@@ -116,13 +139,14 @@ def resume(subscription: Subscription, options: RunOptions, source: Connection, 
         )
         if shared is None or shared < position:
             raise PrerequisiteError(
-                f"The target is at {format_lsn(position)}, which is not in the publisher's history: it was restored from a "
-                f"backup, or a standby was promoted before it had everything. {START_OVER}"
+                f"The target is at {format_lsn(position)}, which is not in the publisher's history. The publisher was "
+                f"restored from a backup, or is a standby that was promoted before it had everything. {START_OVER}"
             )
         _check_choices(subscription, options, source, stored)
         if options.failover and not slot.failover:
             slots.free_slot(source, stored.name)
             slots.enable_failover(replication, stored.name)
+            _warn_of_unguarded_failover(source)
     two_phase, failover = stored.two_phase or bool(options.two_phase), stored.failover or bool(options.failover)
     store.update(timeline=identity.timeline, two_phase=two_phase, failover=failover)
     store.end_catch_up()
