@@ -119,7 +119,7 @@ def main(
                 click.echo(f"{workload.name} FAILED: {error}", err=True)
                 runs = {}
             failed += [f"{workload.name} ({variant.name})" for variant in variants if variant.name not in runs]
-            results.record(workload, runs)
+            results.record(workload, {variant.name: runs.get(variant.name, []) for variant in variants})
             ratio = results.ratio(workload)
             click.echo(f"  {f'ratio {ratio:.2f}x, ' if ratio else ''}{time.monotonic() - started:.0f} s in all")
         if file in (output, RESULTS) and file.exists():

@@ -13,7 +13,7 @@ from walbeam.io.sandbox import Server
 
 NAME = "bench"  # of the databases, the publication, the subscription and its slot
 KEPT_SLOT = "backlog"  # never read, so that each run can start from a copy of it
-PATIENCE = 300
+PATIENCE = 150  # seconds; a subscriber that takes longer has failed
 
 # Durability is at its default. The WAL limit keeps checkpoints out of the timed runs.
 SETTINGS = {"shared_buffers": "512MB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}

@@ -34,7 +34,8 @@ def prepare(bench: Bench, variants: list[Variant]) -> None:
     if method is Method.BACKLOG:
         bench.source.sql("select pg_copy_logical_replication_slot(%s, %s)", [NAME, KEPT_SLOT])
         bench.drop_slots()
-        bench.source.each("set synchronous_commit = off", *bench.workload.load, "reset synchronous_commit")
+        # A loop plans its statements once, while a table may still be empty enough to be scanned.
+        bench.source.each("set synchronous_commit = off; set enable_seqscan = off", *bench.workload.load, "reset all")
         bench.source.sql("insert into sentinel values (1)")
     bench.settle()
 
