@@ -37,13 +37,14 @@ class Index(NamedTuple):
     name: str
     columns: list[str]  # its key columns, up to the first expression
     operators: list[str]  # equality for each
-    collations: list[str]  # a COLLATE clause, where the index has another than its column
+    collations: list[str]  # follows the column in a comparison: the index's own COLLATE clause, or a cast
     whole: bool  # it has no expression and no predicate
     partial: bool
     unique: bool
     immediate: bool
     is_identity: bool
     method: str
+    nulls_collide: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TargetTable:
     partitioned: bool
     family: list[int]  # the table and all its partitions
     reacts: bool  # a trigger or rule fires under session_replication_role=replica
+    defers: bool  # one of those triggers can wait for the commit
     constraining_indexes: int  # unique and exclusion ones, those that only a partition has included
     stamp: int
     columns: dict[str, TargetColumn]
@@ -89,18 +91,22 @@ def missing_table(name: TableName) -> PrerequisiteError:
 def stamp_sql(family: str) -> str:
     """A number that changes with anything that this module reads. The stamps of several tables add up."""
     parts = (
-        f"sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = ANY ({family}) AND attnum > 0",
-        f"sum(xmin::text::int8) FROM pg_trigger WHERE tgrelid = ANY ({family}) AND tgenabled IN ('A', 'R')",
-        f"sum(xmin::text::int8) FROM pg_rewrite WHERE ev_class = ANY ({family}) AND ev_enabled IN ('A', 'R')",
-        f"sum(indexrelid::int8) FROM pg_index WHERE indrelid = ANY ({family}) AND indisvalid",
+        "sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = member AND attnum > 0",
+        "sum(xmin::text::int8) FROM pg_trigger WHERE tgrelid = member AND tgenabled IN ('A', 'R')",
+        "sum(xmin::text::int8) FROM pg_rewrite WHERE ev_class = member AND ev_enabled IN ('A', 'R')",
+        "sum(indexrelid::int8) FROM pg_index WHERE indrelid = member AND indisvalid",
+        "sum(inhrelid::int8) FROM pg_inherits WHERE inhparent = member",
     )
-    return "(" + " + ".join(f"coalesce((SELECT {part}), 0)" for part in parts) + ")::int8"
+    # A member that is listed twice counts twice: a partition may be subscribed beside its root.
+    total = " + ".join(f"coalesce((SELECT {part}), 0)" for part in parts)
+    return f"(SELECT coalesce(sum({total}), 0) FROM unnest({family}) member)::int8"
 
 
 _TABLES = f"""
     SELECT c.oid, w.schema, w.name, c.relkind = 'p', f.oids,
         EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (f.oids) AND tgenabled IN ('A', 'R'))
             OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = ANY (f.oids) AND ev_enabled IN ('A', 'R')),
+        EXISTS (SELECT FROM pg_trigger WHERE tgrelid = ANY (f.oids) AND tgenabled IN ('A', 'R') AND tginitdeferred),
         (SELECT count(*) FROM pg_index i WHERE indrelid = ANY (f.oids) AND (indisunique OR indisexclusion)
             AND (indrelid = c.oid OR NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = i.indexrelid))),
         {stamp_sql("f.oids")}
@@ -121,7 +127,8 @@ _COLUMNS = f"""{BASE_TYPES}
     WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid, attnum"""
 _INDEXES = """
     SELECT i.indrelid, c.relname, k.names, k.operators, k.collations, i.indexprs IS NULL AND i.indpred IS NULL,
-        i.indpred IS NOT NULL, i.indisunique, i.indimmediate, i.indisreplident OR i.indisprimary, m.amname
+        i.indpred IS NOT NULL, i.indisunique, i.indimmediate, i.indisreplident OR i.indisprimary, m.amname,
+        coalesce((to_jsonb(i) -> 'indnullsnotdistinct')::bool, false) -- PostgreSQL 14 has no such column
     FROM pg_index i JOIN pg_class c ON c.oid = i.indexrelid JOIN pg_am m ON m.oid = c.relam,
     LATERAL (
         SELECT array_agg(a.attname ORDER BY place) AS names,
@@ -139,6 +146,29 @@ _INDEXES = """
     WHERE i.indrelid = ANY ($1::oid[]) AND i.indisvalid AND k.names IS NOT NULL
     ORDER BY i.indisreplident DESC, i.indisprimary DESC, i.indisunique DESC, i.indnkeyatts, c.relname"""
 
+_LEAVES = "SELECT oid FROM pg_class WHERE oid = ANY ($1::oid[]) AND relkind <> 'p'"
+
+
+def _indexes(connection: Connection, oids: list[int]) -> dict[int, list[Index]]:
+    indexes: dict[int, list[Index]] = defaultdict(list)
+    for oid, *index in connection.rows(_INDEXES, oids):
+        indexes[oid].append(Index(*index))
+    return indexes
+
+
+def _indexes_of_all_partitions(connection: Connection, family: list[int]) -> list[Index]:
+    """These find a row as the root's own would. Two partitions can hold the same key, so none counts as immediate."""
+    leaves = [oid for (oid,) in connection.rows(_LEAVES, family)]
+    by_leaf = _indexes(connection, leaves)
+    shapes = [[index._replace(name="", immediate=False, is_identity=False) for index in by_leaf[oid]] for oid in leaves]
+    return [index for index in shapes[0] if all(index in others for others in shapes)] if shapes else []
+
+
+def _with_enum_casts(index: Index, columns: dict[str, TargetColumn]) -> Index:
+    """A domain over an enum has no operators until it is cast to the enum."""
+    casts = [f"::{columns[name].type_sql}" if columns[name].form == ENUM else "" for name in index.columns]
+    return index._replace(collations=[cast or own for cast, own in zip(casts, index.collations, strict=True)])
+
 
 def describe_tables(connection: Connection, names: Sequence[TableName]) -> dict[TableName, TargetTable]:
     """Leaves out the tables that the target does not have."""
@@ -148,11 +178,12 @@ def describe_tables(connection: Connection, names: Sequence[TableName]) -> dict[
     columns: dict[int, dict[str, TargetColumn]] = defaultdict(dict)
     for oid, *column in connection.rows(_COLUMNS, oids):
         columns[oid][column[0]] = TargetColumn(*column)
-    indexes: dict[int, list[Index]] = defaultdict(list)
-    for oid, *index in connection.rows(_INDEXES, oids):
-        indexes[oid].append(Index(*index))
-    described = (
-        TargetTable(oid, TableName(schema, name), partitioned, family, reacts, count, stamp, columns[oid], indexes[oid])
-        for oid, schema, name, partitioned, family, reacts, count, stamp in tables
-    )
-    return {table.name: table for table in described}
+    indexes = _indexes(connection, oids)
+    described = {}
+    for oid, schema, bare_name, partitioned, family, reacts, defers, count, stamp in tables:
+        name, own = TableName(schema, bare_name), indexes[oid]
+        if partitioned and not any(index.is_identity for index in own):
+            own = own + _indexes_of_all_partitions(connection, family)
+        own = [_with_enum_casts(index, columns[oid]) for index in own]
+        described[name] = TargetTable(oid, name, partitioned, family, reacts, defers, count, stamp, columns[oid], own)
+    return described

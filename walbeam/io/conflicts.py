@@ -54,12 +54,13 @@ def _text(result: PGresult, column: int = 0) -> str:
 
 
 def _shown(row: str) -> str:
-    values = json.loads(row, parse_float=str, parse_int=str)
-    texts = {name: "null" if value is None else str(value) for name, value in values.items()}
-    cut = (
-        f"{name}={text[:_SHOWN_CHARACTERS]}{'...' * (len(text) > _SHOWN_CHARACTERS)}" for name, text in texts.items()
-    )
-    return f"({', '.join(cut)})"
+    """A row for the log: on one line, with long values cut off."""
+    cells = []
+    for name, value in json.loads(row, parse_float=str, parse_int=str).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        start = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:_SHOWN_CHARACTERS])
+        cells.append(f"{name}={start}{'...' * (len(text) > _SHOWN_CHARACTERS)}")
+    return f"({', '.join(cells)})"
 
 
 class Case:
@@ -133,8 +134,12 @@ class Case:
         holders = self._holders(error)
         conflict = Conflict.INSERT_EXISTS if inserting else Conflict.UPDATE_EXISTS
         conflict = Conflict.MULTIPLE_UNIQUE_CONFLICTS if len(holders) > 1 else conflict
-        obstacle = self._incomplete if holders else "the row in the way cannot be told from the published columns"
-        rows = list(dict.fromkeys(holder.row for holder in holders))
+        rows = list({(holder.part, holder.place): holder.row for holder in holders}.values())
+        obstacle = self._incomplete
+        if not rows:
+            obstacle = "the index has an expression, a predicate or a column that the publisher did not send"
+        elif len(rows) > 1:
+            obstacle = "several rows are in the way"
         key = holders[0].columns if holders else None
         if self._judge(conflict, rows, obstacle, key, describe(error)) is Action.SKIP:
             return
@@ -157,15 +162,27 @@ class Case:
         for index in table.indexes:
             if index.unique and index.immediate and index.whole and all(name in places for name in index.columns):
                 columns = tuple(places[name] for name in index.columns)
+                comparisons = [
+                    (place, "IS NOT DISTINCT FROM" if row[place] is None else f"{collation} {operator}")
+                    for place, operator, collation in zip(columns, index.operators, index.collations, strict=True)
+                ]
+                if not index.nulls_collide and any(row[place] is None for place in columns):
+                    continue
                 nulls = None if self._change.operation == "insert" else self._nulls
-                statement = self._statements.holders(zip(columns, index.operators, strict=True), table.only_sql, nulls)
+                statement = self._statements.holders(comparisons, table.only_sql, nulls)
                 found = self._pipe.run(self._call(statement, self._key + row))
                 if found.ntuples:
                     holders.append(_Holder(_text(found), int(_text(found, 1)), _text(found, 2), columns))
         return holders
 
     def _render(self, columns: tuple[int, ...], values: list[bytes | None]) -> str:
-        return _text(self._pipe.run(self._call(self._statements.render(columns), values)))
+        outcome = self._pipe.attempt([SAVEPOINT, self._call(self._statements.render(columns), values), RELEASE])
+        if outcome.error is None:
+            return _text(outcome.results[1])
+        self._pipe.run(UNDO, RELEASE)  # the target has no such enum label, or its encoding no such character
+        names = (self._statements.mapping.columns[place].name for place in columns)
+        texts = (None if value is None else value.decode("ascii", "backslashreplace") for value in values)
+        return json.dumps(dict(zip(names, texts, strict=True)))
 
     def _judge(
         self,

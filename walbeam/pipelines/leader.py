@@ -125,11 +125,9 @@ class Leader:
             self._failed_at, self._failures = None, 0
             store.update(last_error=None, last_error_at=None, refused_lsn=None)
         skip_lsn = stored.skip_lsn
-        if (
-            skip_lsn is None
-            or skip_lsn != stream.plan.stored.skip_lsn
-            or stream.position <= max(skip_lsn, stream.plan.position)
-        ):
+        if skip_lsn is None or skip_lsn != stream.plan.stored.skip_lsn:
+            return
+        if stream.position <= max(skip_lsn, stream.plan.position):
             return
         if stream.cutter.scanner.has_skipped:
             log.warning("Skipped the transaction that finishes at %s.", format_lsn(skip_lsn))
@@ -137,6 +135,8 @@ class Leader:
             return  # it may be meant for a catch-up
         elif skip_lsn >= stream.plan.position:
             log.warning("No transaction finishes at %s, so none was skipped.", format_lsn(skip_lsn))
+        else:
+            log.warning("The stream had already passed %s, so the skip is dropped.", format_lsn(skip_lsn))
         store.clear_skip(skip_lsn)
 
     def _recover(self, error: BaseException) -> None:
