@@ -146,11 +146,6 @@ class RunOptions:
             if not least <= getattr(self, name) <= MAX_CONNECTIONS_OF_A_KIND:
                 flag = name.replace("_", "-")
                 raise PrerequisiteError(f"--{flag} must be from {least} to {MAX_CONNECTIONS_OF_A_KIND}.")
-        if self.on_conflict.get(Conflict.MULTIPLE_UNIQUE_CONFLICTS) is Action.APPLY:
-            raise PrerequisiteError(
-                "multiple_unique_conflicts cannot be applied: that would delete rows that the publisher did not name. "
-                "Use stop or skip."
-            )
 
     @property
     def stops_on_error(self) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 
 import click
 
+from walbeam.cli.config import read_config
 from walbeam.cli.logs import set_up_logging
 from walbeam.errors import PrerequisiteError
 from walbeam.options import Subscription
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 
 
 class Parsed(click.ParamType[Any]):
@@ -28,48 +30,67 @@ class Parsed(click.ParamType[Any]):
         except PrerequisiteError as error:
             self.fail(str(error), param, ctx)
 
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
     def split_envvar_value(self, rv: str) -> list[str]:
         return [rv]  # names may hold spaces
 
 
-def with_subscription(needs_source: bool = True) -> Callable[[Command], Command]:
+def together(*decorators: Decorator) -> Decorator:
+    """One decorator for several options, which `--help` lists in this order."""
+    return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def _variable_option(name: str, **details: Any) -> Decorator:
+    return click.option(f"--{name}", envvar=f"WALBEAM_{name.upper().replace('-', '_')}", show_envvar=True, **details)
+
+
+def _use_config(context: click.Context, _: click.Parameter, path: str | None) -> None:
+    """One file serves all commands. Its keys are the options of `run`, and each command takes those that it has."""
+    from walbeam.cli.run import run  # which imports this module
+
+    if path:
+        context.default_map = read_config(path, run.params)
+
+
+ambient_options = together(
+    _variable_option(
+        "config",
+        metavar="FILE",
+        is_eager=True,
+        expose_value=False,
+        callback=_use_config,
+        help="A TOML file of options. Flags and variables override it.",
+    ),
+    _variable_option(
+        "log-format",
+        type=click.Choice(["text", "json"], case_sensitive=False),
+        default="text",
+        show_default=True,
+        help="How logs and errors are written to stderr.",
+    ),
+    click.option("--verbose", is_flag=True, help="Log details, and the causes of errors."),
+)
+
+
+def with_subscription(needs_source: bool = True) -> Decorator:
     """Give the command a `Subscription` as its first argument."""
+    options = together(
+        _variable_option(
+            "source", required=needs_source, metavar="DSN", help="The publisher, as a libpq string or a URL."
+        ),
+        _variable_option("target", required=True, metavar="DSN", help="The database to keep in step."),
+        _variable_option(
+            "publication", multiple=True, type=Parsed("NAME", str), help="Repeatable. Needed at the first run."
+        ),
+        _variable_option(
+            "name", default="walbeam", show_default=True, metavar="NAME", help="Of the subscription and its slot."
+        ),
+        ambient_options,
+    )
 
     def decorate(command: Command) -> Command:
-        @click.option(
-            "--source",
-            envvar="WALBEAM_SOURCE",
-            required=needs_source,
-            show_envvar=True,
-            metavar="DSN",
-            help="The publisher, as a libpq string or a URL.",
-        )
-        @click.option(
-            "--target",
-            envvar="WALBEAM_TARGET",
-            required=True,
-            show_envvar=True,
-            metavar="DSN",
-            help="The database to keep in step.",
-        )
-        @click.option(
-            "--publication",
-            envvar="WALBEAM_PUBLICATION",
-            multiple=True,
-            show_envvar=True,
-            type=Parsed("name", str),
-            help="Repeatable. Needed at the first run.",
-        )
-        @click.option(
-            "--name",
-            envvar="WALBEAM_NAME",
-            default="walbeam",
-            show_default=True,
-            show_envvar=True,
-            help="Of the subscription and its slot.",
-        )
-        @click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False), default="text")
-        @click.option("--verbose", is_flag=True, help="Log details, and the causes of errors.")
         @functools.wraps(command)
         def wrapper(
             source: str | None,
@@ -83,6 +104,6 @@ def with_subscription(needs_source: bool = True) -> Callable[[Command], Command]
             set_up_logging(log_format, verbose)
             command(Subscription(source or "", target, publication, name), **rest)
 
-        return wrapper
+        return options(wrapper)
 
     return decorate

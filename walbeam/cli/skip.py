@@ -9,7 +9,7 @@ from walbeam.protocol.lsn import format_lsn, parse_lsn
 
 @click.command()
 @with_subscription(needs_source=False)
-@click.argument("lsn", type=Parsed("lsn", parse_lsn))
+@click.argument("lsn", type=Parsed("LSN", parse_lsn))
 def skip(subscription: Subscription, lsn: int) -> None:
     """Pass over the one transaction that finishes at LSN.
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
 import threading
 import time
+from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
 import psycopg
-from psycopg import sql
+from psycopg import pq, sql
 from psycopg.abc import PQGen
 from psycopg.adapt import Buffer, Loader
-from psycopg.conninfo import conninfo_to_dict
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import TupleRow
 from psycopg.waiting import Ready, Wait
 
@@ -38,6 +38,7 @@ _SETTINGS = {
     "row_security": "off",  # an error, instead of rows that are silently hidden
     "default_transaction_isolation": "read committed",
     "default_transaction_deferrable": "off",
+    "default_transaction_read_only": "off",  # a way to keep applications from writing to the target
     "client_min_messages": "error",
     "jit": "off",
     "statement_timeout": "0",
@@ -46,6 +47,8 @@ _SETTINGS = {
     "idle_session_timeout": "0",
 }
 _KEEPALIVES = {"keepalives_idle": "20", "keepalives_interval": "5", "keepalives_count": "4"}
+_CONNECT_TIMEOUT_S = 10
+_FREE_TEXT = ("password", "sslpassword", "oauth_client_secret", "options")
 # Connection, rollback, resources, operator and system errors; a lock or object in use; a server that is a standby.
 _TRANSIENT_STATES = ("08", "40", "53", "57", "58", "55P03", "55006", "25006", "25P03", "25P04")
 
@@ -140,13 +143,26 @@ def parse_dsn(dsn: str, side: Side) -> dict[str, Any]:
     )
     try:
         parameters = conninfo_to_dict(dsn.strip())
-    except psycopg.ProgrammingError:
+    except (psycopg.ProgrammingError, UnicodeError):
         raise problem from None
-    hosts, database = str(parameters.get("host", "")), str(parameters.get("dbname", ""))
-    misread_url = "://" in dsn and ("@" in hosts[1:] or ("@" in database and "%40" not in dsn))
-    if misread_url or not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
+    # libpq accepts these, with a piece of the password in a value that errors would quote.
+    shown = {name: str(value) for name, value in parameters.items() if name not in _FREE_TEXT}
+    stray = any(re.search(r"(?i)(password|pwd)\s*=|://.*@", value) for value in shown.values())
+    split_url = re.match(r"\s*postgres(ql)?://([^@/]*@[^?]*@|[^@/]*:[^@/]*/[^?]*@)", dsn)
+    if not dsn.strip() or stray or split_url or not re.fullmatch(r"[\d,\s]*", shown.get("port", "")):
         raise problem
     return parameters
+
+
+def _resolved(parameters: dict[str, Any], names: Iterable[str]) -> dict[str, str]:
+    """The values that libpq would use, from the string, the service file and the environment.
+
+    It fills in its options before it checks them, so with one that is invalid it stops short of connecting.
+    """
+    attempt = pq.PGconn.connect_start(make_conninfo(**parameters | {"target_session_attrs": "invalid"}).encode())
+    values = {option.keyword.decode(): option.val for option in attempt.info}
+    attempt.finish()
+    return {name: value.decode() for name in names if (value := values[name])}
 
 
 def connect(
@@ -159,8 +175,11 @@ def connect(
     stop: threading.Event | None = None,
 ) -> Connection:
     """`patience_s` limits each wait for an answer, and `stop` ends any wait. Both leave the connection closed."""
-    defaults = {**_KEEPALIVES, "connect_timeout": os.environ.get("PGCONNECT_TIMEOUT", "10")}
-    parameters = {**defaults, "fallback_application_name": f"walbeam {purpose}", **parse_dsn(dsn, side)}
+    given = parse_dsn(dsn, side)
+    timeout = int(min(patience_s or _CONNECT_TIMEOUT_S, _CONNECT_TIMEOUT_S))
+    defaults = {**_KEEPALIVES, "connect_timeout": timeout, "fallback_application_name": f"walbeam {purpose}"}
+    # psycopg looks up the host and times the attempt itself, and knows nothing of service files.
+    parameters: dict[str, Any] = defaults | _resolved(given, [*defaults, "host", "hostaddr", "port"]) | given
     parameters.update(client_encoding="UTF8", replication="database" if replication else "false")
     try:
         connection = Connection.connect(

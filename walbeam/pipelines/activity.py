@@ -6,12 +6,13 @@ import logging
 import os
 import socket
 import time
+from collections import deque
 from typing import Any
 
 from rich import progress
 from rich.text import Text
 
-from walbeam.io import spill
+from walbeam.io import slots, spill
 from walbeam.io.store import StoredTable, TableState
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.replicate import Follower
@@ -20,6 +21,8 @@ from walbeam.terminal import console
 log = logging.getLogger(__name__)
 _STORE_INTERVAL_S = 1.0
 _LOG_INTERVAL_S = 15.0
+_RATE_SAMPLES = 5
+_LAG_SAMPLES = 3600
 
 
 class _Rate(progress.ProgressColumn):
@@ -27,9 +30,38 @@ class _Rate(progress.ProgressColumn):
         return Text(f"{task.speed or 0:,.0f} rows/s")
 
 
+class _Pace:
+    """How fast the target moves, and how far behind it is.
+
+    The age of the last commit would take a quiet publisher for a lag. So this notes where the publisher's log ends once
+    a second, and the target is complete as of the newest note that it has reached.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.complete_at: float | None = context.stored.activity.get("complete_at")
+        self._context = context
+        self._log_ends: deque[tuple[float, int]] = deque(maxlen=_LAG_SAMPLES)
+        self._changes: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
+
+    def measure(self) -> dict[str, Any]:
+        now, applied = time.time(), self._context.store.progress()
+        self._log_ends.append((now, slots.current_lsn(self._context.source)))
+        while applied and self._log_ends and self._log_ends[0][1] <= applied.lsn:
+            self.complete_at = self._log_ends.popleft()[0]
+        self._changes.append((time.monotonic(), applied.changes if applied else 0))
+        (start, before), (end, after) = self._changes[0], self._changes[-1]
+        keeps_up = len(self._log_ends) <= 1 and now - (self.complete_at or 0) < 2 * _STORE_INTERVAL_S
+        return {
+            "changes_per_second": round((after - before) / (end - start)) if end > start else 0,
+            "keeps_up": keeps_up,
+            "complete_at": None if keeps_up else self.complete_at,  # so that an idle run stores nothing
+        }
+
+
 class Activity:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._pace = _Pace(context)
         self._stored: dict[str, Any] = {}
         self._stored_at = 0.0
         self._logged_at = time.monotonic()
@@ -50,7 +82,6 @@ class Activity:
         facts = {
             "process": f"{socket.gethostname()}:{os.getpid()}",
             "streaming": streams[0].plan.streaming if streams else None,
-            "binary": streams[0].binary if streams else None,
             "writers": [
                 {"name": lane.purpose, "pid": lane.writer.pid, "xid": lane.xid or None}
                 for stream in streams
@@ -60,6 +91,8 @@ class Activity:
             "open_streams": open_streams,
             "spill_bytes": sum(spill.files_matching(f"{self._context.spill_folder}/").values()) if open_streams else 0,
             "waits": waits,
+            "copied_rows_per_second": round(self._bar.tasks[0].speed or 0) if self._bar else 0,
+            **self._pace.measure(),
         }
         self._stored_at = time.monotonic()
         if facts != self._stored:
@@ -68,7 +101,7 @@ class Activity:
 
     def close(self) -> None:
         self._show_copies([])
-        self._context.store.update(activity={})
+        self._context.store.update(activity={"complete_at": self._pace.complete_at})
 
     def _show_copies(self, unsettled: list[StoredTable]) -> None:
         copying = {row.source_oid: row for row in unsettled if row.state == TableState.COPYING}
