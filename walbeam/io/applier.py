@@ -21,7 +21,7 @@ import numpy as np
 from walbeam.errors import RefusedError, RestartNeeded
 from walbeam.io.backlog import WRITER_LIMIT, weight
 from walbeam.io.connections import Interrupted
-from walbeam.io.writer import Destination, Writer
+from walbeam.io.writer import AfterStretch, Destination, Writer
 from walbeam.protocol.batches import Batch, Footprint
 from walbeam.protocol.changes import Change, read_frames
 from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare, Truncate
@@ -72,6 +72,7 @@ class Applier:
     ) -> None:
         self.position = position  # durable on the target
         self.before_commit: BeforeCommit | None = None
+        self.after_stretch: AfterStretch | None = None
         self.lanes = [Lane(f"writer {number}") for number in range(ordinary_writers)]
         self.lanes += [Lane(f"stream writer {number}") for number in range(streaming_writers)]
         self._ordinary = self.lanes[:ordinary_writers]
@@ -175,7 +176,7 @@ class Applier:
         elif run.kind is Kind.ABORT:
             writer.rollback_to(run.rollback_to) if run.rollback_to else writer.rollback()
         elif run.payload:
-            writer.apply(job.batch)
+            writer.apply(job.batch, self.after_stretch)
         if job.turn is not None:
             self._await_turn(job)
         if run.ending:

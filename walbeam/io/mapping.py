@@ -12,7 +12,7 @@ from walbeam.io.connections import Connection
 from walbeam.io.publications import PublishedTable
 from walbeam.io.types import HASHABLE, TEXT, TEXTUAL, streams_in_binary
 from walbeam.protocol import messages
-from walbeam.protocol.lsn import format_lsn
+from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 from walbeam.protocol.messages import FULL_IDENTITY, Relation
 from walbeam.protocol.runs import Matching, Table
 
@@ -38,21 +38,19 @@ class Subscribed(NamedTuple):
     """A table whose changes a stream applies."""
 
     name: TableName  # on the publisher
-    since: int = 0
+    since: int = 0  # transactions that finish below this are in the table already
     published: bool = True
 
 
 def refusal(cause: str, lsn: int, table: str = "", conflict: str = "") -> RefusedError:
     return RefusedError(
-        f"{cause}\nThe stream has stopped at the transaction that finishes at {format_lsn(lsn)}. Mend the target and run "
-        f"again, or pass over that whole transaction with: walbeam skip {format_lsn(lsn)}",
+        f"{cause}\nThe stream has stopped at the transaction that finishes at {format_lsn(lsn)}. Mend the target and "
+        f"run again, or pass over that whole transaction with: walbeam skip {format_lsn(lsn)}",
         *(conflict, table, lsn),
     )
 
 
-def map_table(
-    relation: Relation, definition: bytes, target: TargetTable, version: int, binary: bool, since: int
-) -> Mapping:
+def map_table(relation: Relation, definition: bytes, target: TargetTable, version: int, binary: bool) -> Mapping:
     columns = target.columns_named(column.name for column in relation.columns)
     identity = {column.name: place for place, column in enumerate(relation.columns) if column.in_identity}
     full = relation.identity == FULL_IDENTITY
@@ -90,7 +88,7 @@ def map_table(
         binary=binary,
         in_order=target.reacts,
         one_key=own_defaults or not independent,
-        since=since,
+        alone=target.defers,
     )
     return Mapping(table, target, columns, lookups, index is not None)
 
@@ -130,14 +128,14 @@ class Mappings:
     def _agree(self, source_type: int, column: TargetColumn) -> bool:
         return streams_in_binary(self._base_types.get(source_type, source_type), column.form)
 
-    def resolve(self, definition: bytes, finish_lsn: int) -> Table | None:
+    def resolve(self, definition: bytes, finish_lsn: int) -> Table | int:
         if table := self._by_definition.get(definition):
             return table
         relation = messages.decode(definition)
         assert isinstance(relation, Relation)
         subscribed = self._subscribed.get(relation.relid)
         if subscribed is None or finish_lsn < subscribed.since:
-            return None
+            return subscribed.since if subscribed else END_OF_LOG
         try:
             mapping = self._map(relation, definition, subscribed)
         except PrerequisiteError as problem:
@@ -145,7 +143,7 @@ class Mappings:
                 raise RestartNeeded(str(problem), streaming=False) from None
             raise refusal(str(problem), finish_lsn, str(subscribed.name)) from None
         if mapping is None:
-            return None
+            return END_OF_LOG
         pairs = zip(relation.columns, mapping.columns, strict=True)
         if self.binary and not all(self._agree(column.type_oid, stored) for column, stored in pairs):
             raise RestartNeeded(f"A column of {subscribed.name} needs the text format.", binary=False)
@@ -161,8 +159,7 @@ class Mappings:
             found = describe_tables(self._connection, list(set(names)))
             target = found.get(names[0]) or found.get(names[1])
         if target:
-            return map_table(relation, definition, target, len(self._by_version), self.binary, subscribed.since)
+            return map_table(relation, definition, target, len(self._by_version), self.binary)
         if subscribed.published:
             raise missing_table(names[0])
-        del self._subscribed[relation.relid]  # it is gone on both sides
-        return None
+        return None  # it is gone on both sides

@@ -62,6 +62,7 @@ class StreamPlan:
     rename: Callable[[TableName], TableName]
     spill_folder: str
     streaming: Streaming = Streaming.OFF
+    allow_binary: bool = True
     two_phase: bool = False
     prepared: frozenset[int] = frozenset()
     cautions: Cautions = field(default_factory=Cautions)
@@ -89,9 +90,8 @@ class Stream:
         resources.callback(source.close)
         catalog = connect(subscription.target, "target", "catalog", patience_s=SILENCE_LIMIT_S)
         resources.callback(catalog.close)
-        mappings = Mappings(
-            catalog, plan.subscribed, plan.published, base_types(source), plan.rename, plan.cautions.binary
-        )
+        binary = plan.allow_binary and plan.cautions.binary
+        mappings = Mappings(catalog, plan.subscribed, plan.published, base_types(source), plan.rename, binary)
         self.binary = mappings.binary
         self.writers = options.writers if plan.cautions.several_writers else 1
         destination = Destination(

@@ -21,7 +21,7 @@ from walbeam.io.pipe import Call, Pipe, command
 from walbeam.io.replay import replay
 from walbeam.io.store import ADD_COUNTS, tag_prefix
 from walbeam.options import Action, Conflict
-from walbeam.protocol.batches import Batch, Copy, Operation
+from walbeam.protocol.batches import Batch, Copy, Operation, Stretch
 from walbeam.protocol.lsn import format_lsn, to_datetime
 from walbeam.protocol.messages import Ending
 from walbeam.protocol.runs import Mark, Run
@@ -35,6 +35,8 @@ _ADVANCE = """
         WHERE subscription = $1 AND slot = $2 AND owner = $3 AND lsn = $4 RETURNING 1)
     SELECT 1 / count(*) FROM moved"""
 _TAG = "SELECT pg_replication_origin_xact_setup($1, coalesce($2, now()))"
+# Called once a stretch of a part or a segment is applied. It may add to the open transaction.
+AfterStretch = Callable[["Writer", Run, Stretch], None]
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Writer:
         self.changes += batch.changes
         return True
 
-    def apply(self, batch: Batch) -> None:
+    def apply(self, batch: Batch, after: AfterStretch | None = None) -> None:
         """Add a part or a segment to the open transaction."""
         run = batch.run
         for ordinal, stretch in enumerate(batch.stretches):
@@ -100,6 +102,8 @@ class Writer:
                     self._pipe.run(command("ROLLBACK TO stretch"))
                     self.replay(run, stretch.start, stretch.end)
                 self._deferred.append(command("RELEASE stretch"))
+                if after:
+                    after(self, run, stretch)
         self.changes += batch.changes
 
     def replay(self, run: Run, start: int, end: int) -> None:

@@ -37,8 +37,9 @@ _LEGAL: dict[type, set[int]] = {
     messages.StreamPrepare: {IDLE},
 }
 
-# Gives the table for a Relation message, or None to drop its changes. Also gets the finish LSN, 0 in a stream.
-Resolver = Callable[[bytes, int], Table | None]
+# Gets a Relation message and the finish LSN, which is 0 in a stream. Gives the table, or else a later finish LSN below
+# which its changes are to be dropped.
+Resolver = Callable[[bytes, int], Table | int]
 
 
 class RunCutter:
@@ -73,7 +74,7 @@ class RunCutter:
     def halted(self) -> bool:
         """Whether all transactions below the halt position have been taken."""
         scanner = self.scanner
-        return scanner.state in (IDLE, SEGMENT) and max(self._sent_lsn, scanner.end_lsn) >= scanner.halt_lsn
+        return scanner.state == IDLE and max(self._sent_lsn, scanner.end_lsn) >= scanner.halt_lsn
 
     @property
     def holds_changes(self) -> bool:
@@ -132,6 +133,8 @@ class RunCutter:
             self._sent_lsn = max(self._sent_lsn, lsn)
 
     def _is_past_halt(self, message: messages.Message) -> bool:
+        if isinstance(message, messages.StreamStart):
+            return self.halted
         if self.scanner.state != IDLE or not isinstance(message, messages.Begin | messages.BeginPrepare | Ending):
             return False
         lsn = message.lsn if isinstance(message, Ending) else message.finish_lsn
@@ -154,15 +157,20 @@ class RunCutter:
     def _admit(self, relid: int) -> bool:
         """Add a table to the run; tell whether the current transaction's changes to it are wanted."""
         scanner = self.scanner
-        if relid not in scanner.admitted and not scanner.dropping:
-            definition = (self._stream and self._stream.definitions.get(relid)) or self._definitions.get(relid)
-            if not definition:
-                raise ProtocolError(f"the publisher sent a change to table {relid} before describing it")
-            table = self._resolve(definition, scanner.finish_lsn)
-            scanner.admitted[relid] = table.since if table else END_OF_LOG
-            if table:
-                self._tables[relid] = table
-        return not scanner.dropping and scanner.finish_lsn >= scanner.admitted[relid]
+        if scanner.is_unwanted(relid) or relid in scanner.admitted:
+            return not scanner.is_unwanted(relid)
+        definition = (self._stream and self._stream.definitions.get(relid)) or self._definitions.get(relid)
+        if not definition:
+            raise ProtocolError(f"the publisher sent a change to table {relid} before describing it")
+        table = self._resolve(definition, scanner.finish_lsn)
+        if isinstance(table, int):
+            scanner.unwanted[relid] = table
+            return False
+        if table.alone and scanner.state == ORDINARY:
+            self._cut_transaction()
+        scanner.admitted.add(relid)
+        self._tables[relid] = table
+        return True
 
     def _take(self, message: messages.Message, data: bytes) -> None:
         scanner = self.scanner
@@ -197,11 +205,12 @@ class RunCutter:
         definition = b"R" + data[5:] if self._stream else data
         if relid in self._tables and self._tables[relid].definition != definition:
             self._cut_transaction()  # a run holds one definition of each table
-        self.scanner.admitted.pop(relid, None)
+        self.scanner.admitted.discard(relid)
         (self._stream.definitions if self._stream else self._definitions)[relid] = definition
 
     def _truncate(self, message: messages.Truncate) -> None:
-        relids = [relid for relid in message.relids if self._admit(relid)]
+        wanted = [relid for relid in message.relids if self._admit(relid)]
+        relids = [relid for relid in wanted if self._admit(relid)]  # again, as admitting one may have started a new run
         if not relids:
             return
         if self._stream:
@@ -246,7 +255,8 @@ class RunCutter:
         if scanner.state == IDLE:
             self.flush()
         facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
-        scanner.has_skipped |= facts["skipped"]
+        resolves = isinstance(ending, messages.CommitPrepared | messages.RollbackPrepared)
+        scanner.has_skipped |= facts["skipped"] and not resolves
         if isinstance(ending, messages.StreamCommit | messages.StreamPrepare):
             stream = self._router.open.get(ending.xid)
             if stream is None:
@@ -257,7 +267,7 @@ class RunCutter:
                 counts += ("nstream_commit",)
             self._emit_streamed(stream, Kind.FINISH, transactions=1, counts=counts, **facts)
             self._router.close(stream)
-        elif isinstance(ending, messages.CommitPrepared | messages.RollbackPrepared):
+        elif resolves:
             self._emit(Kind.RESOLVE, xid=ending.xid, **facts)
             self.prepared.discard(ending.xid)
         else:

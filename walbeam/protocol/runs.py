@@ -33,7 +33,7 @@ class Table(NamedTuple):
     binary: bool
     in_order: bool = False  # the target has replica triggers or rules, which must see each change
     one_key: bool = False  # changes to different keys may still depend on each other
-    since: int = 0  # transactions that finish below this LSN are in the table already
+    alone: bool = False  # a deferred trigger must run at the end of each transaction, so none shares a block
 
 
 class Kind(Enum):

@@ -13,7 +13,8 @@ cpdef bytes unwrap(bytearray wire)
 
 cdef class Scanner:
     cdef public Buffer payload, subxids
-    cdef public dict admitted
+    cdef public set admitted
+    cdef public dict unwanted
     cdef public int state
     cdef public bint dropping, has_skipped, inserts_only
     cdef public unsigned int xid, subxid
@@ -24,10 +25,11 @@ cdef class Scanner:
 
     @cython.locals(
         data=cython.p_const_uchar, size=Py_ssize_t, body=Py_ssize_t, fields=Py_ssize_t, following=Py_ssize_t,
-        kind=cython.uchar, relid=cython.uint, known_relid=cython.longlong, since=cython.ulonglong,
+        kind=cython.uchar, relid=cython.uint, known_relid=cython.longlong, wanted=cython.bint,
         lsn=cython.ulonglong, payload=Buffer,
     )
     cpdef Py_ssize_t scan(self, bytearray wire, Py_ssize_t at, Py_ssize_t end) except -1
+    cpdef bint is_unwanted(self, unsigned int relid) except -1
     cpdef int enter(self, unsigned int subxid) except -1
     cpdef int clear(self) except -1
     cpdef int keep(self, bytes frames) except -1

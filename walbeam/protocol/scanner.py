@@ -45,7 +45,8 @@ class Scanner:
         self.size_limit = size_limit
         self.payload = Buffer(1024)
         self.subxids = Buffer(64)
-        self.admitted: dict[int, int] = {}  # relid -> the first finish LSN to keep; END_OF_LOG keeps none
+        self.admitted: set[int] = set()  # the tables whose definitions the run has
+        self.unwanted: dict[int, int] = {}  # relid -> the finish LSN below which its changes are dropped
         self.state = _IDLE
         self.halt_lsn = END_OF_LOG
         self.skip_lsn = 0
@@ -76,7 +77,7 @@ class Scanner:
         data = wire
         payload = self.payload
         known_relid = -1
-        since = 0
+        wanted = False
         while at + _HEADER + 9 <= end and data[at] == _COPY_DATA and data[at + 5] == _LOG_DATA:
             following = at + 1 + read_u32(data, at + 1)
             body = at + _HEADER
@@ -91,13 +92,12 @@ class Scanner:
                 if payload.size >= self.size_limit * (2 if self.state == _ORDINARY else 1):
                     break
                 relid = read_u32(data, fields)
-                if relid != known_relid and not self.dropping:
-                    admission = self.admitted.get(relid)
-                    if admission is None:
+                if relid != known_relid:
+                    wanted = not self.dropping and relid in self.admitted
+                    if not wanted and not self.is_unwanted(relid):
                         break
                     known_relid = relid
-                    since = admission
-                if self.finish_lsn >= since and not self.dropping:
+                if wanted:
                     if self.state == _SEGMENT:
                         self.enter(read_u32(data, body + 1))
                         lsn = read_u64(data, at + 6)
@@ -111,6 +111,7 @@ class Scanner:
                 if lsn >= self.halt_lsn or payload.size >= self.size_limit or payload.size > self.boundary:
                     break
                 self.state = _ORDINARY
+                known_relid = -1
                 self.finish_lsn = lsn
                 self.xid = read_u32(data, body + 17)
                 self.dropping = lsn == self.skip_lsn
@@ -133,6 +134,9 @@ class Scanner:
                 break
             at = following
         return at
+
+    def is_unwanted(self, relid: int) -> bool:
+        return self.dropping or self.finish_lsn < self.unwanted.get(relid, 0)
 
     def enter(self, subxid: int) -> int:
         """Put a mark if the next change belongs to another subtransaction than the last."""
