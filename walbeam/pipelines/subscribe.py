@@ -52,7 +52,7 @@ def subscribe(
         raise PrerequisiteError("A first run needs --publication: the name of a publication on the publisher.")
     publications = find_publications(source, subscription.publications)
     tables = published_tables(source, publications)
-    require(table_problems(store.connection, tables, options, rename))
+    require(table_problems(store.connection, tables, options, rename, source, publications))
     replication = connect(subscription.source, "publisher", "snapshot", replication=True, stop=stop)
     owns_slot = False
     try:
