@@ -1,7 +1,7 @@
 """Runs a subscription for as long as both servers stay reachable.
 
-One thread decides everything, in short turns: it starts and stops the leader, the copies and the catch-up, which work on
-threads of their own, and it never waits for any of them except just after telling it to stop.
+One thread decides everything, in short turns: it starts and stops the leader, the copies and the catch-up, which work
+on threads of their own, and it never waits for any of them except just after telling it to stop.
 """
 
 from __future__ import annotations
@@ -13,13 +13,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import psycopg
+from psycopg.types.json import Jsonb
 
 from walbeam.errors import WalbeamError
 from walbeam.io import publications
 from walbeam.io.connections import SILENCE_LIMIT_S, connect
+from walbeam.io.hold import HoldWatch
 from walbeam.io.lease import Lease
 from walbeam.io.store import BEHIND, WITH_LEADER, StoredTable, TableState
+from walbeam.options import RunOptions
 from walbeam.pipelines.activity import Activity
+from walbeam.pipelines.builds import Builds
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.copies import Copies
 from walbeam.pipelines.handover import Handover
@@ -29,7 +33,7 @@ from walbeam.pipelines.subscribe import Export
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 
 log = logging.getLogger(__name__)
-_TURN_S, _SYNC_TURN_S = 0.4, 0.1
+_TURN_S, _SYNC_TURN_S, _HOLD_TURN_S = 0.4, 0.1, 0.04
 _LOOK_AT_TABLES_S = 1.0
 # A smart shutdown waits for ordinary connections, but refuses new ones.
 _RENEW_CONNECTION_S = 8.0
@@ -50,15 +54,19 @@ class Supervisor:
         self._copies = Copies(context, export)
         self._leader = Leader(context)
         self._handover = Handover(context, self._leader, self._copies)
+        self._builds = Builds(context)
         self._activity = Activity(context)
+        self._hold = HoldWatch(context.store.connection, context.store.name)
         self._fingerprint: object = None
         self._look_at = 0.0
         self._connected_at = time.monotonic()
 
     def run(self, stop: threading.Event) -> None:
         """Return at the stop, or once `until` is reached."""
+        self._note_conflict_rules()
         with ExitStack() as ending:
-            for part in (self._activity.close, self._copies.close, self._handover.stop, self._leader.stop):
+            parts = (self._activity.close, self._builds.close, self._copies.close)
+            for part in (*parts, self._handover.stop, self._leader.stop):
                 ending.callback(_as_far_as_possible, part)
             while not stop.is_set():
                 self._context.wake.clear()
@@ -78,12 +86,13 @@ class Supervisor:
         unsettled = self._settle(self._store.unsettled_tables())
         copies.attend(unsettled)
         halted = leader.attend(unsettled)
-        handover.attend(unsettled)
+        self._builds.attend()
+        handover.attend(unsettled, self._builds.held)
         if unsettled:
             unsettled = self._settle(self._store.unsettled_tables())
         if copies.fatal and not copies.in_flight and not any(row.state in BEHIND for row in unsettled):
             raise copies.fatal
-        pending = bool(unsettled or context.stored.next_publications or handover.keeps_slot)
+        pending = bool(unsettled or context.stored.next_publications or handover.keeps_slot or self._builds.pending)
         halt_lsn = END_OF_LOG if self._until is None or pending else self._until
         if halted and leader.position >= halt_lsn:
             return None
@@ -93,13 +102,27 @@ class Supervisor:
             handover.keep_log()
         copies.start(due, leader.position if due else 0)
         syncing = bool(copies.in_flight) or any(row.state in BEHIND for row in unsettled)
-        if leader.is_due() and not handover.holds_leader and (not syncing or self._leader_has_work()):
+        hold_lsn = self._hold.requested()
+        # Whoever asks for a hold is waiting, and should not have to sit out a failed leader's backoff.
+        is_due = leader.is_due() or bool(hold_lsn and not self._hold.answered and not leader.follower)
+        stop_lsn = min(halt_lsn, hold_lsn or END_OF_LOG)
+        if is_due and not handover.holds_leader and (not syncing or self._leader_has_work()):
             if syncing:
                 handover.keep_log()
-            leader.start(unsettled, halt_lsn)
-        leader.halt_at(halt_lsn)
+            leader.start(unsettled, stop_lsn)
+        if leader.follower:
+            leader.follower.stream.halt_at(stop_lsn, final=stop_lsn == halt_lsn)
+        self._hold.answer(hold_lsn is not None)
         self._activity.report([follower for follower in (leader.follower, handover.follower) if follower], unsettled)
-        return _SYNC_TURN_S if pending else _TURN_S
+        return _HOLD_TURN_S if hold_lsn else _SYNC_TURN_S if pending else _TURN_S
+
+    def _note_conflict_rules(self) -> None:
+        """So that `verify` and `cutover` do not catch up under other rules."""
+        options, defaults = self._context.options, RunOptions()
+        rules = {kind: action for kind, action in options.on_conflict.items() if action != defaults.action_for(kind)}
+        if rules != self._context.stored.settings.get("on_conflict", {}):
+            query = "UPDATE walbeam.subscriptions SET settings = settings || $2 WHERE name = $1"
+            self._store.connection.run(query, self._store.name, Jsonb({"on_conflict": rules}))
 
     def _leader_has_work(self) -> bool:
         """Without a table, the leader stays where it is, and the first tables need not catch up."""

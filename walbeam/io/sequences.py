@@ -1,0 +1,149 @@
+"""Finds the sequences behind replicated columns, and works out where the target's have to go."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from walbeam.io.catalog import TableName, TargetTable, describe_tables
+from walbeam.io.connections import Connection, quote
+from walbeam.io.publications import PublishedTable
+
+_NUMBERS = {"smallint", "integer", "bigint", "numeric"}
+# A column draws from the sequences that it owns, and those in its default or its domain's, on any level of a partition
+# tree. nextval('name'::text) leaves no dependency. Its values are the sequence's own only under a plain nextval.
+_BEHIND_COLUMNS = r"""
+    WITH RECURSIVE above(root, oid) AS (
+        SELECT * FROM unnest($1::oid[], $2::oid[])
+        UNION SELECT root, inhparent FROM above a JOIN pg_class c USING (oid) JOIN pg_inherits ON inhrelid = a.oid
+        WHERE c.relispartition
+    ), columns AS (
+        SELECT root, attname, attrelid, attnum, atttypid, d.oid AS default_oid,
+            coalesce(pg_get_expr(adbin, adrelid), pg_get_expr(typdefaultbin, 0)) AS expression
+        FROM above JOIN pg_attribute ON attrelid = above.oid AND attnum > 0 AND NOT attisdropped
+        JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
+    )
+    SELECT root, attname, n.nspname, c.relname,
+        bool_or(expression IS NULL
+            OR expression ~ '^\(?nextval\(\(?''([^'']|'''')*''(::text\))?::regclass\)(\)::\w+)?$')
+    FROM columns, LATERAL (
+        SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass
+            AND (refobjid, refobjsubid) = (attrelid, attnum) AND deptype IN ('a', 'i')
+        UNION SELECT refobjid FROM pg_depend WHERE classid = 'pg_attrdef'::regclass AND objid = default_oid
+            AND refclassid = 'pg_class'::regclass
+        UNION SELECT to_regclass(replace(found[1], '''''', ''''))
+        FROM regexp_matches(expression, 'nextval\(\(?''((?:[^'']|'''')*)''', 'g') found
+    ) behind(oid)
+    JOIN pg_class c ON c.oid = behind.oid AND c.relkind = 'S' JOIN pg_namespace n ON n.oid = c.relnamespace
+    GROUP BY 1, 2, 3, 4"""
+
+
+class State(NamedTuple):
+    last: int
+    called: bool
+    step: int
+    least: int
+    most: int
+    cycles: bool
+
+    @property
+    def following(self) -> int:
+        """What nextval would give if there were no limits."""
+        return self.last + self.step if self.called else self.last
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.step > 0 else -1
+
+    @property
+    def limit(self) -> int:
+        return self.most if self.step > 0 else self.least
+
+
+@dataclass
+class Sequence:
+    """One of the target's."""
+
+    name: TableName
+    counterparts: set[TableName] = field(default_factory=set)  # on the publisher
+    columns: list[tuple[str, str]] = field(default_factory=list)  # the tables and columns that hold its values, as SQL
+
+
+class Move(NamedTuple):
+    name: TableName
+    before: int  # the next value
+    after: int | None  # None if the sequence has no value left
+
+
+def find_sequences(
+    source: Connection, target: Connection, names: Mapping[PublishedTable, TableName]
+) -> tuple[list[Sequence], list[str]]:
+    """Also gives the columns that have a sequence only on the publisher."""
+    sent = describe_tables(source, [TableName(table.schema, table.name) for table in names])
+    stored = describe_tables(target, list(names.values()))
+    theirs, ours = _behind_columns(source, sent.values()), _behind_columns(target, stored.values())
+    sequences: dict[TableName, Sequence] = {}
+    unmatched = []
+    for table, name in names.items():
+        for column, _ in table.columns if name in stored else ():
+            counterparts, found = theirs[table.oid, column], ours[stored[name].oid, column]
+            unmatched += [f"{name}.{column}"] if counterparts and not found else []
+            for sequence_name, plain in found.items():
+                sequence = sequences.setdefault(sequence_name, Sequence(sequence_name))
+                # Partitions may each have a sequence of their own, and then the name tells them apart.
+                sequence.counterparts |= {sequence_name} & counterparts.keys() or counterparts.keys()
+                if plain and stored[name].columns[column].type_sql in _NUMBERS:
+                    sequence.columns.append((stored[name].only_sql, quote(column)))
+    return [sequences[name] for name in sorted(sequences)], unmatched
+
+
+def _behind_columns(
+    connection: Connection, tables: Iterable[TargetTable]
+) -> dict[tuple[int, str], dict[TableName, bool]]:
+    members = [(table.oid, member) for table in tables for member in table.family]
+    with connection.transaction():
+        connection.run("SET LOCAL search_path TO DEFAULT")  # as a name in a default is looked up
+        rows = connection.rows(_BEHIND_COLUMNS, [root for root, _ in members], [member for _, member in members])
+    behind: dict[tuple[int, str], dict[TableName, bool]] = defaultdict(dict)
+    for root, column, schema, name, plain in rows:
+        behind[root, column][TableName(schema, name)] = plain
+    return behind
+
+
+def read_state(connection: Connection, name: TableName) -> State:
+    query = f"""
+        SELECT last_value, is_called, seqincrement, seqmin, seqmax, seqcycle FROM {quote(*name)}, pg_sequence
+        WHERE seqrelid = $1::regclass"""
+    return State(*connection.rows(query, quote(*name))[0])
+
+
+def next_value(own: State, counterparts: Iterable[State], furthest_row: int | None) -> int:
+    """The first value in the sequence's own stride that has not been used anywhere. It may be past the limit."""
+
+    def first_from(bounds: list[int]) -> int:
+        distance = max(own.sign * (bound - own.following) for bound in [own.following, *bounds])
+        return own.following - (-distance // abs(own.step)) * own.step
+
+    bounds = [other.following for other in counterparts if other.sign == own.sign]
+    past_rows = first_from(bounds if furthest_row is None else [*bounds, furthest_row + own.sign])
+    # A cycle that has come round has rows up to its limit, and only the publisher knows where it stands.
+    return first_from(bounds) if own.cycles and own.sign * (past_rows - own.limit) > 0 else past_rows
+
+
+def advance(target: Connection, sequence: Sequence, counterparts: Iterable[State]) -> Move:
+    own = read_state(target, sequence.name)
+    furthest = max if own.step > 0 else min
+    # The sequence can never give a value outside its range, so such rows are not in its way.
+    query = "SELECT trunc({0}({2})::numeric) FROM {1} WHERE {2} BETWEEN $1::int8 AND $2::int8"
+    rows = [target.value(query.format(furthest.__name__, *column), own.least, own.most) for column in sequence.columns]
+    furthest_row = furthest((int(row) for row in rows if row is not None), default=None)
+    own = read_state(target, sequence.name)  # again, since finding the rows may have taken long
+    value = next_value(own, counterparts, furthest_row)
+    used_up = own.sign * (value - own.limit) > 0
+    if value != own.following:
+        last = own.limit if used_up else value - own.step
+        target.run("SELECT setval($1::regclass, $2::int8)", quote(*sequence.name), last)
+    restart = (own.least if own.step > 0 else own.most) if own.cycles else None
+    return Move(sequence.name, own.following, restart if used_up else value)
