@@ -14,13 +14,14 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from walbeam.errors import RefusedError
 from walbeam.io.catalog import TableName
 from walbeam.io.connections import Connection, describe, is_transient
-from walbeam.io.copy import Rewrite
 from walbeam.io.mapping import Subscribed
 from walbeam.io.publications import PublishedTable
 from walbeam.io.store import Store, StoredSubscription, StoredTable
 from walbeam.io.stream import StreamPlan
 from walbeam.options import RunOptions, Subscription
 from walbeam.runners import Engine
+from walbeam.transforms.copy_rows import RowWork
+from walbeam.transforms.wiring import Wiring, wire
 
 _LONGEST_DELAY_S = 30.0
 
@@ -53,7 +54,8 @@ class Context:
     wake: threading.Event  # has the supervisor look again at once
     published: list[PublishedTable] = field(default_factory=list)
     rename: Callable[[TableName], TableName] = lambda name: name
-    rewrite: Rewrite | None = None  # of the copy's rows
+    rewrite: RowWork | None = None  # the user's step and the change log, which both read the text format
+    wiring: Wiring = wire
 
     def may_retry(self, error: BaseException) -> bool:
         return is_transient(error) or (isinstance(error, RefusedError) and not self.options.stops_on_error)
@@ -67,6 +69,8 @@ class Context:
             )
             for table in tables
         }
+        if self.rewrite:
+            particulars["allow_binary"] = False
         shared = (self.subscription, self.options, self.stored, self.owner)
         return StreamPlan(
             *shared, slot, position, subscribed, self.published, self.rename, self.spill_folder, **particulars

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import threading
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from typing import TYPE_CHECKING, Literal, cast
 
+import apache_beam as beam
 import psycopg
 import tenacity
 
 from walbeam.errors import PrerequisiteError, WalbeamError
 from walbeam.io import slots, spill
 from walbeam.io.connections import SILENCE_LIMIT_S, Interrupted, connect, describe, is_transient
+from walbeam.io.customs import Customs, parse_table_map
 from walbeam.io.lease import Lease
+from walbeam.io.log_directory import LogDirectory
 from walbeam.io.store import Store
 from walbeam.options import RunOptions, Subscription
+from walbeam.pipelines.change_log import export_changes
 from walbeam.pipelines.context import Context, log_retry
+from walbeam.pipelines.customs import for_first_run, for_later_run, without_merging
 from walbeam.pipelines.subscribe import resume, subscribe
 from walbeam.pipelines.supervisor import Supervisor
 from walbeam.protocol.lsn import parse_lsn
 from walbeam.runners import Engine, open_engine
+from walbeam.transforms.copy_rows import RowWork
+from walbeam.transforms.step import Step
+from walbeam.transforms.wiring import Wiring, wire
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 __all__ = ["Subscriber", "open_engine"]
 
@@ -30,19 +43,62 @@ def _log_attempt(state: tenacity.RetryCallState) -> None:
         log_retry(error, state.upcoming_sleep)
 
 
+def _checked_name(step: Step) -> str:
+    name: str = getattr(step, "__name__", type(step).__name__)
+    try:
+        beam.Map(step)
+    except (TypeError, RuntimeError) as error:
+        raise PrerequisiteError(
+            f"The step {name} must be a function that can be pickled: {describe(error)}. Create connections and locks "
+            "inside it."
+        ) from None
+    return name
+
+
+def _open(runner: str | SparkSession | Engine) -> AbstractContextManager[Engine]:
+    if isinstance(runner, str):
+        return open_engine(runner.strip().lower())
+    if hasattr(runner, "check_shared"):
+        return nullcontext(cast(Engine, runner))
+    return open_engine("spark", session=runner)
+
+
 class Subscriber:
-    def __init__(self, subscription: Subscription, options: RunOptions, engine: Engine) -> None:
+    """Does what `walbeam run` does.
+
+    `runner` is "direct", "spark", or a SparkSession or an engine, which is left running. `step` changes rows on their
+    way. `table_map` gives schemas or tables other names on the target. `wiring` builds each stream's pipeline.
+    """
+
+    def __init__(
+        self,
+        subscription: Subscription,
+        options: RunOptions | None = None,
+        runner: Literal["direct", "spark"] | SparkSession | Engine = "direct",
+        *,
+        step: Step | None = None,
+        table_map: Mapping[str, str] | None = None,
+        wiring: Wiring = wire,
+    ) -> None:
         self._subscription = subscription
-        self._options = options
-        self._engine = engine
+        self._options = options = options or RunOptions()
+        self._runner = runner
+        self._step = step
+        self._wiring = wiring
+        self._wanted = Customs(
+            None if step is None else _checked_name(step),
+            parse_table_map(table_map or {}),
+            None if options.change_log is None else str(LogDirectory(str(options.change_log)).root),
+        )
         self._stop = threading.Event()
+        self._disconnect = threading.Event()  # ends the present connection's work
         self._wake = threading.Event()
         self._has_connected = False
         self._until_now = (options.until or "").strip().lower() == "now"
         self._until = None if options.until is None or self._until_now else parse_lsn(options.until)
 
     def run(self) -> None:
-        """Return once `until` is reached or `stop` is called."""
+        """Return once `until` is reached or `stop` is called. Raise WalbeamError at what a retry cannot mend."""
         attempts = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: self._has_connected and is_transient(error)),
             wait=tenacity.wait_exponential(0.25, max=5),
@@ -52,7 +108,8 @@ class Subscriber:
             reraise=True,
         )
         try:
-            attempts(self._run_connected)
+            with _open(self._runner) as engine:
+                attempts(self._run_connected, engine)
         except (WalbeamError, psycopg.Error) as error:
             if self._stop.is_set() and is_transient(error):
                 return
@@ -65,13 +122,18 @@ class Subscriber:
     def stop(self) -> None:
         """May be called from any thread, and from a signal handler."""
         self._stop.set()
+        self._end_connection()
+
+    def _end_connection(self) -> None:
+        self._disconnect.set()
         self._wake.set()
 
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
         return self._stop.is_set() or (self._options.until is not None and state.attempt_number >= _ATTEMPTS_WITH_UNTIL)
 
-    def _run_connected(self) -> None:
+    def _run_connected(self, engine: Engine) -> None:
         subscription, options = self._subscription, self._options
+        self._disconnect.clear()
         if self._stop.is_set():
             raise Interrupted("stopped")
         with ExitStack() as resources:
@@ -87,24 +149,29 @@ class Subscriber:
             lease = resources.enter_context(closing(Lease(subscription.target, subscription.name, self._stop)))
             root = spill.spill_root(options.spill_dir)
             spill.check_root(root)
-            self._engine.check_shared(root)
+            engine.check_shared(root)
             export = None
             if store.find() and store.progress():
+                customs = for_later_run(self._wanted, store)
                 resume(subscription, options, source, store)
             else:
-                export = subscribe(subscription, options, source, store, lambda name: name, self._stop)
+                customs = for_first_run(self._wanted, subscription.name)
+                rename, settings = without_merging(customs), customs.settings()
+                export = subscribe(subscription, options, source, store, rename, self._stop, settings=settings)
                 resources.callback(export.connection.close)
             self._has_connected = True
             store.take_progress(lease.owner)
             folder = self._fresh_spill_folder(store, root)
             resources.callback(spill.remove_folder, folder)
             stored = store.subscription()
-            context = Context(
-                subscription, options, self._engine, source, store, lease.owner, stored, folder, self._wake
-            )
+            context = Context(subscription, options, engine, source, store, lease.owner, stored, folder, self._wake)
             resources.callback(lambda: context.source.close())
+            directory = LogDirectory(customs.change_log) if customs.change_log else None
+            context.rewrite = RowWork(self._step, directory) if self._step or directory else None
+            context.rename, context.wiring = without_merging(customs), self._wiring
             try:
-                Supervisor(context, lease, export, self._until).run(self._stop)
+                with export_changes(context, directory, self._end_connection) if directory else nullcontext():
+                    Supervisor(context, lease, export, self._until).run(self._disconnect)
             except Exception as error:
                 with suppress(WalbeamError, psycopg.Error):
                     store.note_error(error)
@@ -112,7 +179,7 @@ class Subscriber:
 
     @staticmethod
     def _fresh_spill_folder(store: Store, root: str) -> str:
-        """Also removes what a crash has left. Each process has a folder of its own, so one that wakes late harms none."""
+        """Also removes what a crash has left. Each process has its own folder, so one that wakes late harms none."""
         if earlier := store.subscription().spill_dir:
             spill.remove_folder(earlier)
         folder = spill.new_folder_name(root, store.name)

@@ -9,18 +9,21 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
-from walbeam.io.copy import CopyJob, RangeCopier, Rewrite
+from walbeam.io.copy import CopyJob, RangeCopier
+from walbeam.transforms.copy_rows import RowCopier, RowWork
 from walbeam.transforms.live import Live
 
 
 class _CopyRanges(beam.DoFn):
-    def __init__(self, job: CopyJob, stop: Live[threading.Event], rewrite: Rewrite | None) -> None:
+    def __init__(self, job: CopyJob, stop: Live[threading.Event], work: RowWork | None) -> None:
         self._job = job
         self._stop = stop
-        self._rewrite = rewrite
+        self._work = work
 
     def process(self, _lane: Any) -> Iterator[int]:
-        yield RangeCopier(self._job, self._stop.find(), self._rewrite).copy_all()
+        stop = self._stop.find()
+        copier = RowCopier(self._job, stop, self._work) if self._work else RangeCopier(self._job, stop)
+        yield copier.copy_all()
 
 
 class CopyTables(beam.PTransform):  # type: ignore[type-arg]
@@ -30,9 +33,9 @@ class CopyTables(beam.PTransform):  # type: ignore[type-arg]
     this process. Those elsewhere end when their connections are ended.
     """
 
-    def __init__(self, job: CopyJob, workers: int, stop: threading.Event, rewrite: Rewrite | None = None) -> None:
+    def __init__(self, job: CopyJob, workers: int, stop: threading.Event, work: RowWork | None = None) -> None:
         super().__init__()
-        self._copy = _CopyRanges(job, Live(stop), rewrite)
+        self._copy = _CopyRanges(job, Live(stop), work)
         self._workers = workers
 
     def expand(self, begin: beam.pvalue.PBegin) -> PCollection[int]:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.pvalue import PCollection
 from apache_beam.io.unbounded_source import CheckpointMark, ReadFromUnboundedSource, UnboundedReader, UnboundedSource
+from apache_beam.pvalue import PCollection
 from apache_beam.utils.timestamp import MAX_TIMESTAMP, Timestamp
 
 from walbeam.io.backlog import SHARED_LIMIT, Backlog, weight

@@ -1,0 +1,46 @@
+"""Writing the change log as a transform."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import closing
+
+import apache_beam as beam
+from apache_beam.pvalue import PCollection
+
+from walbeam.io.connections import Connection, connect
+from walbeam.io.log_directory import LogDirectory
+from walbeam.io.outbox import Outbox
+from walbeam.options import Subscription
+
+
+def connect_outbox(subscription: Subscription) -> Connection:
+    target = connect(subscription.target, "target", "change log")
+    target.configure({"synchronous_commit": "on"})  # a file must not show what the target can still lose
+    return target
+
+
+def _write_part(lane: tuple[int, Iterable[int]], subscription: Subscription, directory: LogDirectory) -> int:
+    (part,) = lane[1]
+    with closing(connect_outbox(subscription)) as target, directory.writing():
+        outbox = Outbox(target, subscription.name, directory)
+        outbox.publish(part, outbox.stage(part))
+    return part
+
+
+class WriteChangeLog(beam.PTransform):  # type: ignore[type-arg]
+    """Turns parts of the outbox into Parquet files, each on a task of its own, and emits them. A task may run twice."""
+
+    def __init__(self, subscription: Subscription, directory: LogDirectory, parts: list[int]) -> None:
+        super().__init__()
+        self._write = beam.Map(_write_part, subscription, directory)
+        self._parts = parts
+
+    def expand(self, begin: beam.pvalue.PBegin) -> PCollection[int]:
+        written: PCollection[int] = (
+            begin
+            | "Parts" >> beam.Create(list(enumerate(self._parts)), reshuffle=False)
+            | "Spread" >> beam.GroupByKey()
+            | "WriteParquet" >> self._write
+        )
+        return written
