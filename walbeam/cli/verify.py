@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from walbeam.cli.common import with_subscription
+from walbeam.cli.common import with_runner, with_subscription
 from walbeam.errors import PrerequisiteError
 from walbeam.options import MAX_CONNECTIONS_OF_A_KIND, Subscription
 from walbeam.protocol.lsn import format_lsn
@@ -29,10 +29,7 @@ DIFFERS = 4
 @click.option(
     "--max-keys", type=click.IntRange(0, 100), default=10, show_default=True, help="Keys to list for each table."
 )
-@click.option(
-    "--runner", type=click.Choice(["direct", "spark"], case_sensitive=False), default="direct", show_default=True
-)
-@click.option("--spark-master", metavar="URL", help="A Spark cluster. Without it, --runner spark starts a local Spark.")
+@with_runner
 def verify(
     subscription: Subscription,
     tables: tuple[str, ...],
@@ -50,8 +47,6 @@ def verify(
     Example:
       walbeam verify public.orders
     """
-    if spark_master and runner != "spark":
-        raise click.UsageError("--spark-master needs --runner spark.")
     from walbeam.pipelines import verify as pipeline
 
     with pipeline.open_engine(runner, spark_master) as engine:

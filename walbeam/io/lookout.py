@@ -13,12 +13,12 @@ from typing import NamedTuple
 import psycopg
 
 from walbeam.errors import PrerequisiteError
-from walbeam.io import slots
 from walbeam.io.connections import Connection, connect, describe, literal
 from walbeam.io.publications import PublishedTable
+from walbeam.io.request import Request
 from walbeam.io.store import StoredSubscription
 from walbeam.io.transport import open_transport, stream_ended, take_notice
-from walbeam.options import Origin, Streaming, Subscription
+from walbeam.options import Origin, Subscription
 from walbeam.protocol import messages
 
 _PING_S = 0.2
@@ -71,13 +71,8 @@ class Lookout:
         """Give the first of the tables that is changed by a commit from `start` to below `end`. Works only once."""
         if start >= end or not oids:
             return None
-        command = slots.start_command(
-            *(self._connection.info.server_version, self._slot, start, self._stored.publications),
-            binary=False,
-            streaming=Streaming.OFF,
-            two_phase=False,
-            origin=Origin(self._stored.origin),
-        )
+        version, stored = self._connection.info.server_version, self._stored
+        command = Request(version, self._slot, stored.publications, origin=Origin(stored.origin)).start_command(start)
         in_transaction = False
         for data in self._stream(command):
             if data[:1] == b"k":

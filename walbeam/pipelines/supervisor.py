@@ -31,6 +31,7 @@ from walbeam.pipelines.leader import Leader
 from walbeam.pipelines.membership import reconcile
 from walbeam.pipelines.subscribe import Export
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
+from walbeam.transforms.wiring import wire
 
 log = logging.getLogger(__name__)
 _TURN_S, _SYNC_TURN_S, _HOLD_TURN_S = 0.4, 0.1, 0.04
@@ -63,7 +64,7 @@ class Supervisor:
 
     def run(self, stop: threading.Event) -> None:
         """Return at the stop, or once `until` is reached."""
-        self._note_conflict_rules()
+        self._note_particulars()
         with ExitStack() as ending:
             parts = (self._activity.close, self._builds.close, self._copies.close)
             for part in (*parts, self._handover.stop, self._leader.stop):
@@ -116,13 +117,14 @@ class Supervisor:
         self._activity.report([follower for follower in (leader.follower, handover.follower) if follower], unsettled)
         return _HOLD_TURN_S if hold_lsn else _SYNC_TURN_S if pending else _TURN_S
 
-    def _note_conflict_rules(self) -> None:
-        """So that `verify` and `cutover` do not catch up under other rules."""
+    def _note_particulars(self) -> None:
+        """So that `verify` and `cutover` do not catch up in another way than this run would."""
         options, defaults = self._context.options, RunOptions()
         rules = {kind: action for kind, action in options.on_conflict.items() if action != defaults.action_for(kind)}
-        if rules != self._context.stored.settings.get("on_conflict", {}):
-            query = "UPDATE walbeam.subscriptions SET settings = settings || $2 WHERE name = $1"
-            self._store.connection.run(query, self._store.name, Jsonb({"on_conflict": rules}))
+        particulars = {"on_conflict": rules or None, "own_wiring": self._context.wiring is not wire or None}
+        if any(self._context.stored.settings.get(key) != value for key, value in particulars.items()):
+            query = "UPDATE walbeam.subscriptions SET settings = jsonb_strip_nulls(settings || $2) WHERE name = $1"
+            self._store.connection.run(query, self._store.name, Jsonb(particulars))
 
     def _leader_has_work(self) -> bool:
         """Without a table, the leader stays where it is, and the first tables need not catch up."""

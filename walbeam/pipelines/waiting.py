@@ -61,8 +61,8 @@ def irreproducible(stored: StoredSubscription) -> str | None:
         return f"the step {customs.step}"
     if customs.change_log:
         return "a change log"
-    if customs.table_map:
-        return "a table map"
+    if stored.settings.get("own_wiring"):
+        return "a pipeline of its own"
     rules = stored.settings.get("on_conflict")
     return f"--on-conflict {','.join(map('='.join, rules.items()))}" if rules else None
 
