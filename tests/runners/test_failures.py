@@ -1,6 +1,8 @@
 import errno
 import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import apache_beam as beam
 import pytest
@@ -9,6 +11,7 @@ from apache_beam.testing import test_stream
 from apache_beam.transforms import userstate
 
 from tests.runners.graphs import Item, Pinned, pipeline, run_lanes, run_stream
+from tests.support.waiting import wait_for
 from walbeam.errors import PrerequisiteError, RefusedError, RestartNeeded, TransientError, WalbeamError
 from walbeam.runners import UnsupportedFeatureError, open_engine
 
@@ -60,6 +63,17 @@ def test_a_job_that_spark_gives_up_is_a_short_transient_error(spark):
     with pytest.raises(TransientError, match=r"^Spark gave up on a job: Python worker exited") as raised:
         run_lanes(spark, lambda lane: os._exit(1), 1)
     assert "\n" not in str(raised.value)
+
+
+def test_an_interrupt_ends_the_wait_for_a_job_and_the_engine_goes_on(spark, tmp_path):
+    started = tmp_path / "started"
+    with ThreadPoolExecutor(1) as pool:
+        stuck = pool.submit(run_lanes, spark, lambda lane: started.touch() or time.sleep(120), 1)
+        wait_for(started.exists)
+        spark.interrupt()
+        with pytest.raises(TransientError, match="cancelled"):
+            stuck.result(timeout=30)
+    assert run_lanes(spark, str, 1) == ["0"]
 
 
 @pytest.mark.parametrize("pinned", [False, True])

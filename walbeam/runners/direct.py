@@ -15,5 +15,8 @@ class DirectEngine(Engine):
     def check_shared(self, directory: str) -> None:
         """One process sees its own files."""
 
+    def interrupt(self) -> None:
+        """Nothing waits for an executor."""
+
     def close(self) -> None:
         """Nothing outlives a pipeline."""

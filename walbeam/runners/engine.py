@@ -20,6 +20,9 @@ class Engine(Protocol):
     def check_shared(self, directory: str) -> None:
         """Raise PrerequisiteError unless every executor sees what this process writes to `directory`."""
 
+    def interrupt(self) -> None:
+        """End the present waits for executors with TransientError. Returns at once, also in a signal handler."""
+
     def close(self) -> None:
         """Release what the engine started."""
 

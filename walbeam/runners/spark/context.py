@@ -12,11 +12,11 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from py4j.protocol import Py4JError
@@ -27,6 +27,7 @@ from pyspark.java_gateway import launch_gateway
 from walbeam.errors import PrerequisiteError
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 # A local slot is only a thread, and there must be enough that a long batch job never takes the last one.
 # The second number is how often Spark tries a task.
@@ -71,6 +72,15 @@ def brief(error: BaseException) -> str:
     return re.sub(r"^.*(Exception: |most recent failure: )", "", line).strip()[:300]
 
 
+def off_main_thread(function: Callable[[], Result]) -> Result:
+    """Call the function where signals do not reach.
+
+    On the main thread PySpark installs a handler for SIGINT, and a handler that raises cuts a py4j call in two.
+    """
+    with ThreadPool(1) as pool:
+        return pool.apply(function)
+
+
 @contextmanager
 def own_context(master: str | None) -> Iterator[SparkContext]:
     """Run a context on `master`, else on the one given to spark-submit, else on this machine."""
@@ -82,9 +92,7 @@ def own_context(master: str | None) -> Iterator[SparkContext]:
         if master and not is_submitted and SparkContext._gateway is None:
             cleanup.enter_context(_jvm(master))
         try:
-            # On the main thread, PySpark would install a handler for SIGINT.
-            with ThreadPool(1) as pool:
-                context = pool.apply(_create_context, (master,))
+            context = off_main_thread(lambda: _create_context(master))
         except (Py4JError, PySparkException) as error:
             raise PrerequisiteError(
                 f"Spark could not start: {brief(error)}. Check --spark-master, which looks like "

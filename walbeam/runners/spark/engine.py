@@ -1,7 +1,7 @@
 """Turns bundles into Spark jobs: one for each stage that has work, with one task for each bundle.
 
 A pipeline's thread waits for its job. Spark ends that wait, with a result or by giving the job up, and so does
-closing the engine. Batch jobs leave a slot free, so a stream's job never waits for a long one.
+interrupting the engine. Batch jobs leave a slot free, so a stream's job never waits for a long one.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from walbeam.runners.bundle import Bundle, Outcome, StageTypes
 from walbeam.runners.engine import Engine
 from walbeam.runners.epochs import EpochRunner
 from walbeam.runners.spark import task
-from walbeam.runners.spark.context import brief, is_local, own_context
+from walbeam.runners.spark.context import brief, is_local, off_main_thread, own_context
 from walbeam.runners.stages import Kind, Stage
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class SparkEngine(Engine):
 
     def __init__(self, master: str | None = None, session: SparkSession | None = None) -> None:
         self._job_group = f"walbeam-{uuid.uuid4().hex[:8]}"
+        self._check_group = f"{self._job_group}-check"
         self._is_closed = False
         running = session.sparkContext if session else SparkContext._active_spark_context
         if running and master and master != running.master:
@@ -61,9 +62,13 @@ class SparkEngine(Engine):
     def runner(self, name: str, parallelism: int = 1) -> EpochRunner:
         return EpochRunner(parallelism, _Jobs(self, name, parallelism))
 
+    def interrupt(self) -> None:
+        groups = [self._job_group, self._check_group]
+        threading.Thread(target=self._cancel_jobs, args=groups, daemon=True).start()
+
     def close(self) -> None:
         self._is_closed = True
-        self._cancel_jobs()
+        self._cancel_jobs(self._job_group, self._check_group)
         self._cleanup.close()
 
     def check_shared(self, directory: str) -> None:
@@ -112,21 +117,31 @@ class SparkEngine(Engine):
 
     def _ask_executors(self, purpose: str, question: Callable[[], Answer]) -> list[Answer]:
         """Call a function in as many tasks as there are slots, which Spark deals out over the executors."""
-        group = f"{self._job_group}-check"
-        timeout = threading.Timer(_EXECUTOR_WAIT_SECONDS, self._cancel_jobs, [group])
+        gave_up = threading.Event()
+
+        def give_up() -> None:
+            gave_up.set()
+            self._cancel_jobs(self._check_group)
+
+        timeout = threading.Timer(_EXECUTOR_WAIT_SECONDS, give_up)
         timeout.daemon = True
         timeout.start()
-        answers: list[Answer] = []
-        try:
-            with self.job(f"walbeam: {purpose}", group=group):
-                asked = 0
+
+        def ask() -> list[Answer]:
+            answers: list[Answer] = []
+            asked = 0
+            with self.job(f"walbeam: {purpose}", group=self._check_group):
                 # Executors that join meanwhile, as they do at the start, are asked in a further round.
                 while (present := self.context._jsc.sc().getExecutorMemoryStatus().size()) > asked:
                     count = 1 if self.is_local else self.context.defaultParallelism
                     answers += self.context.parallelize(range(count), count).map(lambda _: question()).collect()
                     asked = present
+            return answers
+
+        try:
+            return off_main_thread(ask)
         except WalbeamError as error:
-            if isinstance(error, TransientError) and "cancelled" not in str(error):
+            if isinstance(error, TransientError) and not gave_up.is_set():
                 raise
             raise PrerequisiteError(
                 f"got no executor from the Spark master {self.context.master}. "
@@ -134,7 +149,6 @@ class SparkEngine(Engine):
             ) from None
         finally:
             timeout.cancel()
-        return answers
 
     @contextmanager
     def job(self, description: str, pool: str = "walbeam-batch", group: str | None = None) -> Iterator[None]:
@@ -174,9 +188,10 @@ class SparkEngine(Engine):
             return not self._is_closed and self.context._jsc is not None and not self.context._jsc.sc().isStopped()
         return False
 
-    def _cancel_jobs(self, group: str | None = None) -> None:
+    def _cancel_jobs(self, *groups: str) -> None:
         with suppress(WalbeamError), self.short_errors():
-            self.context.cancelJobGroup(group or self._job_group)
+            for group in groups:
+                self.context.cancelJobGroup(group)
 
 
 class _Jobs:
