@@ -14,9 +14,9 @@ from contextlib import closing
 
 import psycopg
 
-from walbeam.errors import PrerequisiteError, WalbeamError
+from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.io.catalog import TableName, describe_tables
-from walbeam.io.connections import connect, describe, is_transient, literal, quote
+from walbeam.io.connections import Connection, connect, describe, is_transient, literal, quote
 from walbeam.io.dependencies import RELATION, Dependencies
 from walbeam.io.dump import Address, Entry, dump_schema
 from walbeam.io.publications import PublishedTable
@@ -26,6 +26,12 @@ from walbeam.options import Subscription
 log = logging.getLogger(__name__)
 _CREATION_LOCK = 0x77620003  # tables that are created side by side may need the same type
 _SETTINGS = "SET LOCAL check_function_bodies = off; SET LOCAL lock_timeout = '3s'"
+_OBSTACLES = """
+    SELECT oid, oid::regclass::text, allowed, quote_ident(current_user)
+    FROM pg_class, has_table_privilege(oid, 'SELECT') allowed
+    WHERE relkind IN ('r', 'p') AND (NOT allowed OR oid IN (
+        SELECT relation FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+        WHERE datname = current_database() AND mode = 'AccessExclusiveLock'))"""
 _ONLY = re.compile(r'^(ALTER TABLE|CREATE (?:UNIQUE )?INDEX (?:(?:"[^"]*")+|\S+) ON) ONLY ')
 
 
@@ -55,12 +61,13 @@ def create_tables(
         with closing(connect(subscription.source, "publisher", "schema", stop=stop)) as source:
             source.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             snapshot, graph = source.value("SELECT pg_export_snapshot()"), Dependencies(source)
-            roots = [oid for table in missing for oid in (table.oid, *table.leaves)]
-            needed = graph.needed(roots)
+            failures = _unreadable(source, graph, missing)
+            readable = [table for table in missing if table.oid not in failures]
+            needed = graph.needed(oid for table in readable for oid in (table.oid, *table.leaves))
             present = graph.present_on(target, needed)
             entries = dump_schema(subscription.source, snapshot, graph.other_tables(needed), stop)
         creator = _Creator(store, graph, entries, present, published)
-        failures = {table.oid: error for table in missing if (error := creator.create(table))}
+        failures |= {table.oid: error for table in readable if (error := creator.create(table))}
     except WalbeamError as error:
         return dict.fromkeys((table.oid for table in missing), error)
     finally:
@@ -69,6 +76,21 @@ def create_tables(
     if created := [table.label for table in missing if table.oid not in failures]:
         log.info("Created %s.", created[0] if len(created) == 1 else f"{len(created)} tables")
     return failures
+
+
+def _unreadable(source: Connection, graph: Dependencies, tables: Sequence[PublishedTable]) -> dict[int, Exception]:
+    """One table that pg_dump cannot lock would fail the dump of them all."""
+    obstacles: dict[Address, Exception] = {
+        (RELATION, oid): TransientError(f"{name} is locked on the publisher")
+        if allowed
+        else PrerequisiteError(f"pg_dump may not read {name}. Run on the publisher: GRANT SELECT ON {name} TO {role};")
+        for oid, name, allowed, role in source.rows(_OBSTACLES)
+    }
+    return {
+        table.oid: obstacles[address]
+        for table in tables
+        for address in graph.needed((table.oid, *table.leaves)) & obstacles.keys()
+    }
 
 
 class _Creator:

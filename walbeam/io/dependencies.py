@@ -109,7 +109,7 @@ class Dependencies:
         return [
             TableName(relation.schema, relation.name)
             for oid, relation in self.relations.items()
-            if relation.kind in "rp" and (RELATION, oid) not in addresses
+            if relation.kind in "rpvmf" and (RELATION, oid) not in addresses
         ]
 
     def lineage(self, oid: int) -> list[int]:

@@ -18,6 +18,10 @@ from walbeam.io.store import SCHEMA
 from walbeam.io.types import BASE_TYPES, ENUM
 
 _PUBLISHABLE = "c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384"
+# The catalog rows that tie a table to its schema and to its parent. Their xmin shows if it has left and come back.
+_TIED_CLASSES = """pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    LEFT JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = (c.tableoid, c.oid, n.tableoid)
+    LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition"""
 
 
 class SourceColumn(NamedTuple):
@@ -36,6 +40,7 @@ class PublishedTable:
     filters: tuple[int, ...]  # rows of pg_publication_rel; a row is sent if it passes any of them
     membership: tuple[str, ...]  # as long as one of these catalog rows stays, no change has been missed
     selection: str  # changes when its filters or its column list do
+    relatives: frozenset[int] = frozenset()  # the partitioned tables above it and the partitions below
 
     @property
     def label(self) -> str:
@@ -53,6 +58,8 @@ class _Class(NamedTuple):
     namespace: int
     partitioned: bool
     parent: int | None
+    in_schema_since: str | None
+    attached_since: str | None
 
 
 class _Offer(NamedTuple):
@@ -92,8 +99,8 @@ def fingerprint(connection: Connection) -> tuple[object, ...]:
     catalogs += ["pg_publication_namespace"] if connection.info.server_version >= 150000 else []
     sums = "".join(f", (SELECT sum(oid::int8 + xmin::text::int8) FROM {catalog})" for catalog in catalogs)
     return connection.rows(
-        f"""SELECT sum(hashtext(concat(c.oid, relname, relnamespace::regnamespace, relispartition))){sums}
-            FROM pg_class c WHERE {_PUBLISHABLE}"""
+        f"""SELECT sum(hashtext(concat(c.oid, relname, nspname, d.xmin, i.xmin))){sums}
+            FROM {_TIED_CLASSES} WHERE {_PUBLISHABLE}"""
     )[0]
 
 
@@ -113,11 +120,14 @@ def published_tables(connection: Connection, publications: Sequence[str]) -> lis
         ):
             attributes[oid].append(tuple(attribute))
     leaves: dict[int, list[int]] = defaultdict(list)
+    relatives: dict[int, set[int]] = defaultdict(set)
     for oid, relation in classes.items():
-        for ancestor in [] if relation.partitioned else _lineage(oid, classes):
-            leaves[ancestor].append(oid)
+        for ancestor in _lineage(oid, classes):
+            leaves[ancestor] += [] if relation.partitioned else [oid]
+            relatives[ancestor].add(oid)
+            relatives[oid].add(ancestor)
     tables = [
-        _combine(oid, classes[oid], offered, attributes[oid], leaves[oid])
+        _combine(oid, classes[oid], offered, attributes[oid], leaves[oid], relatives[oid] - {oid})
         for oid, offered in offers.items()
         if not any(ancestor in offers for ancestor in _lineage(oid, classes)[1:])
     ]
@@ -143,10 +153,8 @@ def base_types(connection: Connection) -> dict[int, int]:
 
 def _classes(connection: Connection) -> dict[int, _Class]:
     rows = connection.rows(
-        f"""SELECT c.oid, n.nspname, c.relname, n.oid, c.relkind = 'p', i.inhparent
-            FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
-            LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition
-            WHERE {_PUBLISHABLE} AND n.nspname NOT IN ($1, 'information_schema')""",
+        f"""SELECT c.oid, n.nspname, c.relname, n.oid, c.relkind = 'p', i.inhparent, d.xmin::text, i.xmin::text
+            FROM {_TIED_CLASSES} WHERE {_PUBLISHABLE} AND n.nspname NOT IN ($1, 'information_schema')""",
         SCHEMA,
     )
     return {oid: _Class(*facts) for oid, *facts in rows}
@@ -181,13 +189,19 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
 
     def broad_reasons(oid: int) -> list[str]:
         entry = schemas.get(classes[oid].namespace)
-        return [f"all:{publication}"] * all_tables + ([f"schema:{entry}"] if entry else [])
+        return [f"all:{publication}"] * all_tables + (
+            [f"schema:{entry}:{classes[oid].in_schema_since}"] if entry else []
+        )
 
     def reasons(oid: int) -> list[str]:
         return broad_reasons(oid) + ([f"table:{listed[oid][0]}"] if oid in listed else [])
 
     for oid, relation in classes.items():
-        own, *inherited = (reasons(member) for member in _lineage(oid, classes))
+        lineage = _lineage(oid, classes)
+        ties = [f"/{classes[member].attached_since}" for member in lineage]
+        own, *inherited = (
+            [reason + "".join(ties[:height]) for reason in reasons(member)] for height, member in enumerate(lineage)
+        )
         if via_root and (not own or any(inherited)):
             continue
         membership = sorted({*own, *(reason for reasons_above in inherited for reason in reasons_above)})
@@ -197,7 +211,12 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
 
 
 def _combine(
-    oid: int, relation: _Class, offers: list[_Offer], attributes: list[tuple[int, str, int, str]], leaves: list[int]
+    oid: int,
+    relation: _Class,
+    offers: list[_Offer],
+    attributes: list[tuple[int, str, int, str]],
+    leaves: list[int],
+    relatives: set[int],
 ) -> PublishedTable:
     def columns_of(offer: _Offer) -> tuple[SourceColumn, ...]:
         kinds = ("", "s") if offer.generated else ("",)
@@ -226,4 +245,5 @@ def _combine(
         filters=tuple(filters),
         membership=tuple(sorted({reason for offer in offers for reason in offer.membership})),
         selection=json.dumps({"filters": filters, "columns": listed_columns}),
+        relatives=frozenset(relatives),
     )

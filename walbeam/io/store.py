@@ -274,6 +274,13 @@ class Store:
         )
         self.connection.run(query, self.name, list(oids))
 
+    def hold_attempt(self, oid: int, attempt: int) -> bool:
+        """Tell whether the attempt still counts. If so, it does until this transaction ends."""
+        query = (
+            "SELECT FROM walbeam.tables WHERE subscription = $1 AND source_oid = $2::oid AND attempt = $3 FOR UPDATE"
+        )
+        return bool(self.connection.rows(query, self.name, oid, attempt))
+
     def start_copies(self, lsn: int, copies: list[tuple[int, int, int]]) -> None:
         """Each copy is a table's OID, its attempt and its expected rows. An attempt that is void stays so."""
         self.connection.run(

@@ -14,6 +14,7 @@ from walbeam.io.lease import Lease, drop_origins
 from walbeam.io.publications import find_publications, published_tables, unquote
 from walbeam.io.store import BEHIND, Store, StoredSubscription, StoredTable, sync_slot_name
 from walbeam.options import Subscription, parse_streaming, split_list
+from walbeam.pipelines.membership import Successors
 from walbeam.pipelines.subscribe import check_publisher
 from walbeam.protocol.lsn import format_lsn
 
@@ -70,14 +71,16 @@ def resync(subscription: Subscription, names: Sequence[str] | None) -> list[str]
     """None stands for all published tables. Give the tables' full names."""
     with open_store(subscription) as store:
         stored, tables = store.subscription(), store.tables()
-        chosen = (
-            [row for row in tables if row.published] if names is None else [find_table(tables, name) for name in names]
-        )
+        chosen = tables if names is None else [find_table(tables, name) for name in names]
         if departed := [row for row in chosen if not row.published]:
             with open_publisher(subscription, stored) as source:
-                published = {table.label for table in published_tables(source, stored.publications)}
-            if missing := [row.label for row in departed if row.label not in published]:
-                raise PrerequisiteError(f"{missing[0]} is no longer published, so there is nothing to copy it from.")
+                published = published_tables(source, stored.publications)
+            oids, successors = {table.oid for table in published}, Successors(published)
+            gone = {row.source_oid: row for row in departed if row.source_oid not in oids and not successors.of(row)}
+            if gone and names is not None:
+                label = next(iter(gone.values())).label
+                raise PrerequisiteError(f"{label} is no longer published, so there is nothing to copy it from.")
+            chosen = [row for row in chosen if row.source_oid not in gone]
         store.update_tables((row.source_oid for row in chosen), resync=True)
         return [row.label for row in chosen]
 
@@ -107,6 +110,8 @@ def drop(subscription: Subscription, force: bool = False) -> bool:
         stored = store.find()
         if stored:
             _drop_from_publisher(subscription, store, stored, force)
+            if unbuilt := "\n".join(step.statement for step in store.deferred_steps()):
+                log.warning("--copy-schema had not run these yet. To finish the tables, run them:\n%s", unbuilt)
             if stored.spill_dir:
                 from walbeam.io.spill import remove_folder  # imports Beam
 

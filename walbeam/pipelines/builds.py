@@ -93,9 +93,9 @@ class Builds:
                 log.warning("Left out the %s: %s. To add it, run:\n%s", step.label, describe(error), step.statement)
                 store.finish_step(step.id)
         else:
-            store.fail_step(step.id, error)
             cause = f"The {step.label} could not be built: {describe(error).rstrip('.')}."
             if not is_transient(error):
+                store.fail_step(step.id, error)
                 cause += f" To do without it, run on the target: DELETE FROM walbeam.deferred WHERE id = {step.id};"
                 if self._context.options.stops_on_error:
                     raise RefusedError(cause)

@@ -10,7 +10,7 @@ import psycopg
 
 from walbeam.errors import TransientError, WalbeamError
 from walbeam.io import copy, slots
-from walbeam.io.catalog import TableName, describe_tables, missing_table
+from walbeam.io.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.connections import Connection, connect
 from walbeam.io.copy import CopyJob, TableCopy
 from walbeam.io.definitions import create_tables
@@ -99,10 +99,19 @@ class CopyRound:
                     raise uncreated.get(oid) or missing_table(name)
                 planned = copy.plan_copy(table, row.attempt, targets[name], sizes, types)
                 if row.resync or oid in unfinished:
-                    with closing(connect_writer(context.subscription.target, store.name, "copy", self.stop)) as writer:
-                        copy.clear_target(writer, store.name, oid, targets[name], empty=row.resync)
+                    self._clear(row, targets[name])
                 copies.append(replace(planned, binary=False) if context.rewrite else planned)
             except (WalbeamError, psycopg.Error) as error:
                 store.fail_copy(oid, row.attempt, error)
         store.start_copies(snapshot.lsn, [(c.table.oid, c.attempt, c.expected_rows) for c in copies])
         return copies
+
+    def _clear(self, row: StoredTable, target: TargetTable) -> None:
+        subscription = self._context.subscription
+        with (
+            closing(connect_writer(subscription.target, subscription.name, "copy", self.stop)) as writer,
+            writer.transaction(),
+        ):
+            copy.clear_target(writer, subscription.name, row.source_oid, target, empty=row.resync)
+            if not Store(writer, subscription.name).hold_attempt(row.source_oid, row.attempt):
+                raise TransientError("a later copy has taken over")  # and the rows may be that one's

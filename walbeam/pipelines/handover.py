@@ -23,6 +23,7 @@ from walbeam.io.stream import Cautions
 from walbeam.pipelines.context import Context, log_retry
 from walbeam.pipelines.copies import Copies
 from walbeam.pipelines.leader import Leader
+from walbeam.pipelines.membership import resync_command
 from walbeam.pipelines.replicate import Follower
 
 log = logging.getLogger(__name__)
@@ -99,8 +100,7 @@ class Handover:
         oids = [row.source_oid for row in tables]
         store.update_tables(oids, state=TableState.WAITING)
         store.start_progress(self._slot, oldest, context.owner)
-        labels = " ".join(row.label for row in tables) if len(tables) <= 3 else "--all"
-        way_out = f"To empty and copy again, run: walbeam resync {labels}"
+        way_out = f"To empty and copy again, run: {resync_command([row.label for row in tables])}"
         plan = context.stream_plan(self._slot, oldest, tables, cautions=self._cautions, way_out=way_out)
         self.follower = Follower(context, plan, f"walbeam {context.stored.name}: catch-up")
         store.update_tables(oids, state=TableState.CATCHING_UP)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from walbeam.errors import PrerequisiteError
@@ -32,6 +34,23 @@ def _gap(row: StoredTable, table: PublishedTable, switching: bool) -> str | None
     return "has another row filter or column list now" if row.selection != table.selection else None
 
 
+class Successors:
+    """Finds the published tables that would write to a stored table's rows: by its name, or as its root or leaves."""
+
+    def __init__(self, tables: Iterable[PublishedTable]) -> None:
+        self._by_claim: dict[object, list[PublishedTable]] = defaultdict(list)
+        for table in tables:
+            for claim in ((table.schema, table.name), *table.relatives):
+                self._by_claim[claim].append(table)
+
+    def of(self, row: StoredTable) -> list[PublishedTable]:
+        return self._by_claim[row.schema_name, row.table_name] + self._by_claim[row.source_oid]
+
+
+def resync_command(labels: Collection[str]) -> str:
+    return f"walbeam resync {shlex.join(labels) if len(labels) <= 3 else '--all'}"
+
+
 def reconcile(
     store: Store, published: list[PublishedTable], rename: Callable[[TableName], TableName], switching: bool = False
 ) -> None:
@@ -39,19 +58,21 @@ def reconcile(
     by_oid = {table.oid: table for table in published}
     stored = store.tables()
     known = {row.source_oid for row in stored}
-    newcomers = {(table.schema, table.name): table for table in published if table.oid not in known}
+    successors = Successors(table for table in published if table.oid not in known)
     gaps: dict[str, str] = {}
     to_empty = []
     with store.connection.transaction():
         for row in stored:
             table = by_oid.get(row.source_oid)
-            if namesake := newcomers.get((row.schema_name, row.table_name)):
+            if heirs := successors.of(row):
                 if row.resync or row.state == TableState.INIT:
                     store.remove_tables([row.source_oid])
                     known.remove(row.source_oid)
-                    to_empty += [namesake.oid] * row.resync
-                else:
+                    to_empty += [heir.oid for heir in heirs] * row.resync
+                elif heirs[0].label == row.label:
                     gaps[row.label] = "has been dropped or renamed on the publisher, and created again"
+                else:
+                    gaps[row.label] = f"is now published through {heirs[0].label}, whose copy would repeat its rows"
             elif table is None:
                 if row.published:
                     log.info("%s is no longer published. Its rows stay.", row.label)
@@ -63,7 +84,7 @@ def reconcile(
                 _follow(store, row, table, rename, restart_copy=gap is not None)
         if gaps:
             causes = " ".join(f"The table {label} {gap}." for label, gap in list(gaps.items())[:3])
-            command = f"walbeam resync {' '.join(gaps) if len(gaps) <= 3 else '--all'}"
+            command = resync_command(gaps)
             raise PrerequisiteError(f"{causes} The target may lack changes. To empty and copy again, run: {command}")
         joining = [table for table in published if table.oid not in known]
         store.add_tables(map(new_row, joining))
