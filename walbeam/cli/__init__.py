@@ -12,7 +12,15 @@ from walbeam.cli.common import ambient_options
 from walbeam.cli.logs import hide_passwords, log, set_up_logging
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise click.Abort from None  # click's own handling would put an empty line among the JSON ones
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="walbeam")
 def walbeam() -> None:
     """Copy a PostgreSQL publication to another database, and keep it in step.

@@ -107,3 +107,23 @@ def with_subscription(needs_source: bool = True) -> Decorator:
         return options(wrapper)
 
     return decorate
+
+
+def with_runner(command: Command) -> Command:
+    """Give the command the keywords `runner` and `spark_master`."""
+
+    @click.option(
+        "--runner",
+        type=click.Choice(["direct", "spark"], case_sensitive=False),
+        default="direct",
+        show_default=True,
+        help="What runs the pipeline.",
+    )
+    @click.option("--spark-master", metavar="URL", help="A Spark cluster. Without it, Spark runs locally.")
+    @functools.wraps(command)
+    def wrapper(*arguments: Any, runner: str, spark_master: str | None, **rest: Any) -> None:
+        if spark_master and runner != "spark":
+            raise click.UsageError("--spark-master needs --runner spark.")
+        command(*arguments, runner=runner, spark_master=spark_master, **rest)
+
+    return wrapper

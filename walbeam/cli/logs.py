@@ -22,6 +22,9 @@ class _Handler(logging.StreamHandler):  # type: ignore[type-arg]
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr  # a progress bar replaces it, to keep the lines above itself
         record.msg, record.args = hide_passwords(record.getMessage()), None
+        if record.exc_info:
+            record.exc_text = hide_passwords(logging.Formatter().formatException(record.exc_info))
+            record.exc_info = None
         super().emit(record)
 
 

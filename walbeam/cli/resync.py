@@ -11,7 +11,9 @@ from walbeam.options import Subscription
 @click.argument("tables", nargs=-1, metavar="TABLE...")
 @click.option("--all", "everything", is_flag=True, help="All published tables.")
 def resync(subscription: Subscription, tables: tuple[str, ...], everything: bool) -> None:
-    """Have a table emptied and copied again, by the running or the next `run`.
+    """Have a table emptied and copied again.
+
+    The running `run` does it, or else the next one.
 
     \b
     Example:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import signal
 import sys
 import threading
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import click
 
-from walbeam.cli.common import Parsed, together, with_subscription
+from walbeam.cli.common import Parsed, together, with_runner, with_subscription
 from walbeam.options import (
     Origin,
     RunOptions,
@@ -23,6 +25,7 @@ from walbeam.options import (
 )
 
 _DEFAULTS = RunOptions()
+_ECHO_S = 0.5  # a wrapper may pass on a signal that this process has also had
 _option = partial(click.option, show_default=True)
 
 # What a run needs of the servers depends on these, so `check` takes them too.
@@ -78,13 +81,7 @@ demanding_options = together(
     help="Where spill files go. All Spark executors must share it.  [default: the temporary directory]",
 )
 @_option("--change-log", metavar="DIR", help="Also write every committed change to Parquet files there.")
-@_option(
-    "--runner",
-    type=click.Choice(["direct", "spark"], case_sensitive=False),
-    default="direct",
-    help="What runs the pipeline.",
-)
-@_option("--spark-master", metavar="URL", help="A Spark cluster. Without it, --runner spark starts a local Spark.")
+@with_runner
 @_option(
     "--metrics-port",
     type=click.IntRange(0, 65535),
@@ -108,8 +105,6 @@ def run(
       walbeam run --source postgresql://db1/shop --target postgresql://db2/shop --publication shop
     """
     options = RunOptions(on_conflict=parse_conflict_rules(on_conflict), **chosen)
-    if spark_master and runner != "spark":
-        raise click.UsageError("--spark-master needs --runner spark.")
     _on_stop(lambda *_: sys.exit(0))
     with ExitStack() as resources:
         if metrics_port is not None:
@@ -129,6 +124,19 @@ def follow(subscription: Subscription, options: RunOptions, runner: str, spark_m
 
     with open_engine(runner, spark_master) as engine:
         subscriber = Subscriber(subscription, options, engine)
-        # Setting an event takes a lock, which the interrupted thread may hold.
-        _on_stop(lambda *_: threading.Thread(target=subscriber.stop).start())
+        _on_stop(_stopper(subscriber.stop))
         subscriber.run()
+
+
+def _stopper(stop: Callable[[], None]) -> Callable[[int, object], None]:
+    """A stop can wait for a server that does not answer, so a second Ctrl-C ends the wait."""
+    first: float | None = None
+
+    def handle(number: int, _: object) -> None:
+        nonlocal first
+        first = first or time.monotonic()
+        if number == signal.SIGINT and time.monotonic() - first > _ECHO_S:
+            raise KeyboardInterrupt
+        threading.Thread(target=stop).start()  # setting an event takes a lock, which the interrupted thread may hold
+
+    return handle

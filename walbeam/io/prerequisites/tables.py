@@ -54,13 +54,12 @@ def table_problems(
     tables: Sequence[PublishedTable],
     options: RunOptions,
     rename: Callable[[TableName], TableName],
-    source: Connection | None = None,
-    publications: Sequence[str] = (),
+    source: Connection,
+    publications: Sequence[str],
 ) -> Iterator[Problem]:
-    """What needs a server that is not given is left out."""
+    """Without a target, only the publisher's side is checked."""
     sent = _Sent(source, tables, publications)
-    if source:
-        yield from sent.problems(source, options)
+    yield from sent.problems(options)
     if target is None:
         return
     names = [rename(TableName(table.schema, table.name)) for table in tables]
@@ -73,7 +72,7 @@ def table_problems(
             continue
         own = access[stored.oid]
         yield from _access_problems(target, role, own, table, options.copy_data, bool(own.lacking))
-        mismatches = list(_missing_columns(table, stored, sent.columns.get(table.oid, {})))
+        mismatches = list(_missing_columns(table, stored, sent.columns[table.oid]))
         yield from mismatches or _key_problems(table, stored, sent)
         yield from _column_problems(table, stored, declared[stored.oid], sent, options)
 
@@ -81,21 +80,18 @@ def table_problems(
 class _Sent:
     """What the publisher says of its tables."""
 
-    def __init__(self, source: Connection | None, tables: Sequence[PublishedTable], publications: Sequence[str]):
+    def __init__(self, source: Connection, tables: Sequence[PublishedTable], publications: Sequence[str]) -> None:
         self._source, self._tables = source, tables
-        self.columns: dict[int, dict[str, Declared]] = {}
-        self.identities: dict[int, _Identity] = {}
-        self.changing: set[int] = set()  # the leaves whose updates or deletes are published
-        if source:
-            self.columns = declared_columns(source, (table.oid for table in tables))
-            oids = [oid for table in tables for oid in (table.oid, *table.leaves)]
-            for oid, schema, name, kind, key in source.rows(_IDENTITIES, oids):
-                self.identities[oid] = _Identity(TableName(schema, name), kind, key)
-            changing = [name for (name,) in source.rows(_CHANGING_PUBLICATIONS, list(publications))]
-            chosen = tables if len(changing) == len(publications) else published_tables(source, changing)
-            self.changing = {leaf for table in chosen for leaf in table.leaves if leaf in self.identities}
+        self.columns = declared_columns(source, (table.oid for table in tables))
+        rows = source.rows(_IDENTITIES, [oid for table in tables for oid in (table.oid, *table.leaves)])
+        self.identities = {oid: _Identity(TableName(schema, name), kind, key) for oid, schema, name, kind, key in rows}
+        changing = [name for (name,) in source.rows(_CHANGING_PUBLICATIONS, list(publications))]
+        chosen = tables if len(changing) == len(publications) else published_tables(source, changing)
+        # The leaves whose updates or deletes are published.
+        self.changing = {leaf for table in chosen for leaf in table.leaves if leaf in self.identities}
 
-    def problems(self, source: Connection, options: RunOptions) -> Iterator[Problem]:
+    def problems(self, options: RunOptions) -> Iterator[Problem]:
+        source = self._source
         access, role = _access(source, [table.oid for table in self._tables], _READING, "SELECT"), role_of(source)
         for table in self._tables:
             published = {column.name for column in table.columns}
@@ -113,8 +109,6 @@ class _Sent:
 
     def has_rows(self, table: PublishedTable) -> bool:
         """False also if that cannot be told at once."""
-        if self._source is None:
-            return False
         try:
             with self._source.transaction():
                 self._source.run("SET LOCAL statement_timeout = '1s'")
@@ -151,12 +145,12 @@ def _access_problems(
 
 
 def _definition(name: str, columns: dict[str, Declared]) -> str:
-    return f"{quote(name)} {columns[name].sql if name in columns else '...'}"
+    return f"{quote(name)} {columns[name].sql if name in columns else 'text'}"  # it has just been dropped
 
 
 def _missing_table(table: PublishedTable, name: TableName, sent: _Sent) -> Problem:
     published = [column.name for column in table.columns]
-    parts = [_definition(column, sent.columns.get(table.oid, {})) for column in published]
+    parts = [_definition(column, sent.columns[table.oid]) for column in published]
     if (identity := sent.identities.get(table.oid)) and identity.key and set(identity.key) <= set(published):
         parts.append(f"PRIMARY KEY ({_listed(identity.key)})")
     schema = "" if name.schema == "public" else f"CREATE SCHEMA IF NOT EXISTS {quote(name.schema)}; "
@@ -189,7 +183,7 @@ def _key_problems(table: PublishedTable, stored: TargetTable, sent: _Sent) -> It
 def _column_problems(
     table: PublishedTable, stored: TargetTable, declared: dict[str, Declared], sent: _Sent, options: RunOptions
 ) -> Iterator[Problem]:
-    published, originals = {column.name for column in table.columns}, sent.columns.get(table.oid, {})
+    published, originals = {column.name for column in table.columns}, sent.columns[table.oid]
     for name, own in declared.items():
         subject, alter = f"The column {name} of {stored.name}", f"ALTER TABLE {stored.sql} ALTER COLUMN {quote(name)}"
         if name not in published:
