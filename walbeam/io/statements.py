@@ -104,7 +104,10 @@ class Statements:
             pairs AS MATERIALIZED (
                 SELECT *, w.twin IS NOT NULL AS wanted FROM ({numbered} wanted) w
                 FULL JOIN ({numbered} ({self._candidates()}) c) f USING (image, twin)) """
-        return start, "pairs v", f"v.wanted AND t.ctid = v.place AND t.tableoid = v.part AND NOT {self._foreign}", types
+        paired = "t.ctid = v.place AND t.tableoid = v.part"
+        # A row that another transaction holds is left to the replay, which looks for an equal one that is free.
+        free = f"(t.xmax = '0' OR EXISTS (SELECT FROM {self._table} WHERE {paired} FOR UPDATE SKIP LOCKED))"
+        return start, "pairs v", f"v.wanted AND {paired} AND {free} AND NOT {self._foreign}", types
 
     def _candidates(self) -> str:
         lookups = [lookup.column for lookup in self.mapping.lookups]
@@ -181,7 +184,10 @@ class Statements:
         condition = self._looks_up(old, nulls)
         if self.mapping.table.matching is Matching.ANY_EQUAL:
             equal = f"{condition} AND {self._image(self._stored)} = {self._image(old)}"
-            condition = f"(t.tableoid, t.ctid) = (SELECT t.tableoid, t.ctid FROM {self._table} WHERE {equal} LIMIT 1)"
+            one = f"SELECT t.tableoid, t.ctid FROM {self._table} WHERE {equal} LIMIT 1"
+            # A prepared or streamed transaction may hold one of several equal rows until much later.
+            free_first = f"SELECT * FROM ({one} FOR UPDATE SKIP LOCKED) free UNION ALL ({one}) LIMIT 1"
+            condition = f"(t.tableoid, t.ctid) = ({free_first})"
         return f"{condition} AND NOT {self._foreign}" if guarded else condition
 
     # Shared by both forms.
