@@ -33,6 +33,7 @@ class RefusedError(WalbeamError):
         self.conflict = conflict
         self.table = table
         self.lsn = lsn
+        self.xid = 0  # the publisher's, unless the transaction came in a block
 
 
 class RestartNeeded(WalbeamError):
@@ -48,9 +49,11 @@ class RestartNeeded(WalbeamError):
         binary: bool = True,
         streaming: bool = True,
         several_writers: bool = True,
+        bulk: bool = True,
     ) -> None:
         super().__init__(reason)
         self.spill_xids = spill_xids
         self.binary = binary
         self.streaming = streaming
         self.several_writers = several_writers
+        self.bulk = bulk

@@ -160,6 +160,8 @@ class Applier:
         except BaseException as error:
             if isinstance(error, RefusedError) and not error.lsn:  # it may yet abort, and has no LSN to report
                 error = RestartNeeded(f"The target refuses the streamed transaction {lane.xid}.", frozenset({lane.xid}))
+            elif isinstance(error, RefusedError):
+                error.xid = lane.jobs[0].batch.run.xid
             self._fail(error)
         finally:
             if lane.writer:
