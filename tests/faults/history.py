@@ -85,7 +85,7 @@ class History:
         absent = (psycopg.OperationalError, psycopg.errors.UndefinedTable)
         while not self._stop.wait(0.05):
             with contextlib.suppress(*absent), psycopg.connect(self._pair.target.dsn, autocommit=True) as connection:
-                while not self._stop.wait(0.015):
+                while not self._stop.wait(0.025):
                     row = connection.execute(query, prepare=False).fetchone()
                     sample = tuple(None if total is None else int(total) for total in row)
                     if sample not in self.seen[-1:] and any(total is not None for total in sample):

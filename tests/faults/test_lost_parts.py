@@ -177,3 +177,24 @@ def test_a_second_process_is_refused_unless_the_first_is_frozen(pair):
     pair.source.sql(insert())
     pair.wait_equal()
     second.stop()
+
+
+def test_a_backlog_that_is_read_through_sql_survives_its_backend_and_a_kill(pair):
+    pair.create("create table t (filler text)")
+    pair.walbeam.sync()
+    pair.source.sql(f"do $$ begin for i in 1..1500 loop {insert(100, width=300)}; commit; end loop; end $$")
+    locker = pair.target.connect()
+    locker.execute("lock table t")  # keeps walbeam in the backlog
+    decoder = "select pid from pg_stat_activity where application_name = 'walbeam backlog' and query like 'COPY%'"
+    run = pair.walbeam.start("--streaming", "off")
+    run.wait_for(lambda: pair.source.value(decoder))
+    run.kill()
+
+    pair.source.wait_for(f"select not exists ({decoder})")
+    run = pair.walbeam.start("--streaming", "off")
+    pair.source.sql("select pg_terminate_backend(%s)", [run.wait_for(lambda: pair.source.value(decoder))])
+    locker.rollback()
+    pair.wait_confirmed()
+    pair.assert_equal()
+    run.stop()
+    assert pair.source.slots() == [pair.name]

@@ -149,7 +149,7 @@ class TestFailover:
 
         wait_for(is_synced, "the slot to reach the standby", interval=0.2)
 
-    def test_walbeam_carries_on_at_the_promoted_standby(self, pair, standby):
+    def test_walbeam_carries_on_at_the_promoted_standby(self, pair, standby, cleanup):
         primary = pair.source.server
         pair.source.each("alter system set synchronized_standby_slots = 'standby'", "select pg_reload_conf()")
         both = make_conninfo(pair.source.dsn, host=f"{HOST},{HOST}", port=f"{primary.port},{standby.port}")
@@ -163,6 +163,7 @@ class TestFailover:
         primary.crash()
         run.wait_for_log("only once it is promoted")
         self.on_standby(standby, "select pg_promote()")
+        cleanup.callback(setattr, pair.source, "server", primary)
         pair.source.server = standby
         pair.source.sql(INSERT)
         pair.wait_equal()

@@ -100,11 +100,11 @@ class Torture:
     def _await_progress(self):
         seen = self._history.seen
         before = len(seen)
-        wait_for(lambda: self._keep_running() or (len(seen) > before + 1 and self._is_up()), "the target to change")
+        wait_for(lambda: self._keep_running() or (len(seen) > before and self._is_up()), "the target to change")
 
     def _pause(self):
         """Most faults hit a walbeam that is applying, and the others one that is starting or recovering."""
-        if self._rng.random() < 0.75:
+        if self._rng.random() < 0.7:
             self._await_progress()
         time.sleep(self._rng.random() * 0.5)
         self._keep_running()
