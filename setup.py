@@ -18,6 +18,7 @@ setup(
     install_requires=[
         "apache-beam~=2.79.0",  # the runners use private interfaces of this minor version
         "click>=8.2",
+        "numpy>=1.26",
         "prometheus-client>=0.20",
         "psycopg[binary]>=3.2",
         "pyarrow>=18",

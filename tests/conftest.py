@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 
 import psycopg
 import pytest
@@ -30,6 +31,9 @@ settings.load_profile("seeded")
 for variable in list(os.environ):
     if variable.startswith(("PG", "WALBEAM_")) and not variable.startswith(("WALBEAM_PG_BIN", "WALBEAM_TEST_")):
         del os.environ[variable]
+
+# SIGTERM unwinds as Ctrl-C does, so the fixtures end the processes that they started.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 _numbers = itertools.count(1)
 
