@@ -14,6 +14,7 @@ from rich.text import Text
 
 from walbeam.options import Conflict
 from walbeam.pipelines.status import State, Status
+from walbeam.protocol.lsn import parse_lsn
 
 _LISTED_TABLES = 12  # with more, the ready ones are only counted
 _COLOURS = {State.FOLLOWING: "green", State.SYNCING: "cyan", State.RETRYING: "red", State.STOPPED: "yellow"}
@@ -48,13 +49,14 @@ def _facts(status: Status) -> Iterator[tuple[str, str | Text]]:
     stats = status.stats
     yield "Subscription", f"{status.name}, to {', '.join(status.publications)}"
     yield "State", _state(status)
-    yield "Applied", f"{status.applied_lsn} ({status.transactions:,} transactions, {status.changes:,} changes)"
+    applied = f"{status.applied_lsn} ({status.transactions:,} transactions, {status.changes:,} changes)"
+    yield "Applied", applied if parse_lsn(status.applied_lsn) else "nothing, since the slot is not made yet"
     if status.publisher_error:
         yield "Publisher", Text(status.publisher_error, "yellow")
     if status.lag_bytes is not None:
         seconds = f", {_duration(status.lag_seconds)}" if status.lag_seconds is not None else ""
         yield "Lag", f"{filesize.decimal(status.lag_bytes)}{seconds}"
-    if status.retained_wal_bytes is not None:
+    if status.retained_wal_bytes is not None and status.confirmed_lsn:
         yield "WAL retained", f"{filesize.decimal(status.retained_wal_bytes)} (confirmed {status.confirmed_lsn})"
     if status.running:
         copying = f", copying {status.copied_rows_per_second:,} rows/s" if status.copies else ""

@@ -204,6 +204,8 @@ def connect(
 
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, psycopg.Error):
+        if error.diag.source_function == "CheckTableNotInUse":  # by the transaction itself, so each attempt would fail
+            return False
         if error.sqlstate:
             return error.sqlstate.startswith(_TRANSIENT_STATES)
         return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)

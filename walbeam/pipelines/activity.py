@@ -13,7 +13,7 @@ from rich import progress
 from rich.text import Text
 
 from walbeam.io import slots, spill
-from walbeam.io.store import StoredTable, TableState
+from walbeam.io.store import StoredTable, TableState, sync_slot_name
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.replicate import Follower
 from walbeam.terminal import console
@@ -44,15 +44,16 @@ class _Pace:
         self._changes: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
 
     def measure(self) -> dict[str, Any]:
-        now, applied = time.time(), self._context.store.progress()
+        store = self._context.store
+        now, applied, caught_up = time.time(), store.progress(), store.progress(sync_slot_name(store.name))
         self._log_ends.append((now, slots.current_lsn(self._context.source)))
         while applied and self._log_ends and self._log_ends[0][1] <= applied.lsn:
             self.complete_at = self._log_ends.popleft()[0]
-        self._changes.append((time.monotonic(), applied.changes if applied else 0))
+        self._changes.append((time.monotonic(), sum(row.changes for row in (applied, caught_up) if row)))
         (start, before), (end, after) = self._changes[0], self._changes[-1]
         keeps_up = len(self._log_ends) <= 1 and now - (self.complete_at or 0) < 2 * _STORE_INTERVAL_S
         return {
-            "changes_per_second": round((after - before) / (end - start)) if end > start else 0,
+            "changes_per_second": round(max(0, after - before) / (end - start)) if end > start else 0,
             "keeps_up": keeps_up,
             "complete_at": None if keeps_up else self.complete_at,  # so that an idle run stores nothing
         }
@@ -77,13 +78,17 @@ class Activity:
         self._waits = set(waits)
         if time.monotonic() - self._stored_at < _STORE_INTERVAL_S:
             return
-        streams = [follower.stream for follower in followers]
+        name, streams = self._context.stored.name, [follower.stream for follower in followers]
         open_streams = sum(len(stream.router.open) for stream in streams)
         facts = {
             "process": f"{socket.gethostname()}:{os.getpid()}",
             "streaming": streams[0].plan.streaming if streams else None,
             "writers": [
-                {"name": lane.purpose, "pid": lane.writer.pid, "xid": lane.xid or None}
+                {
+                    "name": "catch-up " * (stream.plan.slot != name) + lane.purpose,
+                    "pid": lane.writer.pid,
+                    "xid": lane.xid or None,
+                }
                 for stream in streams
                 for lane in stream.applier.lanes
                 if lane.writer
@@ -122,7 +127,8 @@ class Activity:
             self._bar.add_task("", total=total)
             self._bar.start()
         (task,) = self._bar.tasks
-        self._bar.update(task.id, completed=done, total=total)
+        self._bar.update(task.id, completed=min(done, task.completed), total=total)  # a failed copy starts again
+        self._bar.advance(task.id, done - task.completed)  # rows come in bursts, and this has the rate see the pauses
         if not console.is_terminal and time.monotonic() - self._logged_at > _LOG_INTERVAL_S:
             self._logged_at = time.monotonic()
             left = f", {task.time_remaining:,.0f} s left" if task.time_remaining else ""
