@@ -108,7 +108,8 @@ def test_the_publications_can_be_changed_under_load(each_pair):
 
 def test_resync_mends_one_table_while_the_others_flow(pair):
     pair.create(f"""{counter_table("busy")} create schema "Big Shop"; {counter_table('"Big Shop"."Parent"')}
-        create table child (parent int references "Big Shop"."Parent" on delete cascade)""")
+        create table child (parent int references "Big Shop"."Parent" on delete cascade);
+        alter table child replica identity full""")
     parent = '"Big Shop"."Parent"'
     pair.source.sql(f"insert into {parent} values (-1, 0), (1, 0); insert into child values (-1)")
     run = pair.walbeam.start()

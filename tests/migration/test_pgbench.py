@@ -20,7 +20,8 @@ def test_a_busy_database_moves_from_the_oldest_version_to_the_newest(old_pair, c
     naming, publish, run, compare, cut_over, clean_up = re.findall(r"```sh\n(.*?)```", GUIDE.read_text(), re.DOTALL)
     pgbench = [programs / "pgbench", pair.source.dsn]
     subprocess.run([*pgbench, "--initialize", "--foreign-keys"], check=True, capture_output=True)
-    pair.source.sql("alter table pgbench_history add id serial; create index on pgbench_accounts (bid)")
+    pair.source.sql("alter table pgbench_history add id serial, replica identity full")
+    pair.source.sql("create index on pgbench_accounts (bid)")
     application = cleanup.enter_context(subprocess.Popen([*pgbench, "--no-vacuum", "--rate=100", "--time=600"]))
     cleanup.callback(application.kill)
     written = pair.source.wait_for("select count(*) from pgbench_history")

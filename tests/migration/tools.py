@@ -84,7 +84,7 @@ def load(database, *tables, prepared=False):
     finally:
         stop.set()
         thread.join()
-    assert not errors
+    assert not errors, errors
 
 
 def wait_leader_past_snapshot(pair, run, table):

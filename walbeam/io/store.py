@@ -247,6 +247,14 @@ class Store:
         query = "SELECT source_oid FROM walbeam.tables WHERE subscription = $1 AND resync ORDER BY 1"
         return [oid for (oid,) in self.connection.rows(query, self.name)]
 
+    def absent_tables(self) -> int:
+        """How many stored names the target has no table for. It changes when the target follows a renaming."""
+        query = """
+            SELECT count(*) FROM walbeam.tables WHERE subscription = $1 AND NOT EXISTS (
+                SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+                WHERE relname = table_name::name AND nspname = schema_name::name)"""
+        return int(self.connection.value(query, self.name))
+
     def add_tables(self, rows: Iterable[Mapping[str, Any]]) -> None:
         """Each row has source_oid, schema_name, table_name, state, membership and selection."""
         self.connection.run(

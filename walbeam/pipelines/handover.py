@@ -46,6 +46,7 @@ class Handover:
         self._gathering_since: float | None = None
         self._lap_started = 0.0
         self._laps = 0
+        self._awaits_halt = False
         self._goal = 0
         self._tried_skip = context.stored.skip_lsn
 
@@ -104,7 +105,7 @@ class Handover:
         plan = context.stream_plan(self._slot, oldest, tables, cautions=self._cautions, way_out=way_out)
         self.follower = Follower(context, plan, f"walbeam {context.stored.name}: catch-up")
         store.update_tables(oids, state=TableState.CATCHING_UP)
-        self._tables, self._laps = tables, 0
+        self._tables, self._laps, self._awaits_halt = tables, 0, False
         self._start_lap(self.follower, unsettled)
         self.follower.start()
 
@@ -126,9 +127,12 @@ class Handover:
                 self._hand_over(self._tables, self._goal)
             return
         follower.watch()
-        if self.holds_leader or follower.stream.position < self._goal:
+        # A leader that has halted as asked must be held in this turn, or it is started again.
+        has_halted = self._awaits_halt and self._leader.follower is None
+        if self.holds_leader or (follower.stream.position < self._goal and not has_halted):
             return
-        close = time.monotonic() - self._lap_started < _CLOSE_S or self._laps >= _MOST_LAPS
+        self._awaits_halt &= not has_halted
+        close = has_halted or time.monotonic() - self._lap_started < _CLOSE_S or self._laps >= _MOST_LAPS
         self.holds_leader = close and self._stop_leader()
         self._start_lap(follower, unsettled, final=self.holds_leader)
 
@@ -141,6 +145,7 @@ class Handover:
             return False
         if leader.follower:
             leader.follower.stream.halt_when_clear()
+            self._awaits_halt = True
             return False
         return not self._context.store.prepared_xids()
 
