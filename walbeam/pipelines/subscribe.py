@@ -83,7 +83,8 @@ def subscribe(
             state = TableState.INIT if options.copy_data else TableState.READY
             store.add_tables(new_row(table, state) for table in tables)
             if options.copy_schema and not options.copy_data:
-                create_all(subscription, store, tables, stop)
+                unmapped = [t for t in tables if rename(TableName(t.schema, t.name)) == (t.schema, t.name)]
+                create_all(subscription, store, unmapped, stop)
             store.start_progress(name, snapshot.lsn, 0)
     except BaseException as error:
         replication.close()
