@@ -52,7 +52,8 @@ class Cluster(contextlib.ExitStack):
 
     def executors(self):
         """The JVMs that the workers run at present."""
-        return [child for worker in self.workers for child in psutil.Process(worker.pid).children()]
+        children = [child for worker in self.workers for child in psutil.Process(worker.pid).children()]
+        return [child for child in children if child.name() == "java"]
 
     def event_text(self):
         return "".join(path.read_text() for path in self.events.glob("app-*"))

@@ -6,6 +6,7 @@ import pytest
 
 from tests.runners.cluster import Cluster
 
+START_UP = 120  # seconds: three JVMs and their Python workers start at once
 ROWS = "insert into t select n, repeat('x', 100) from generate_series(%s::int, %s::int) n"
 
 
@@ -30,7 +31,7 @@ def test_the_target_ends_equal_after_an_executor_and_then_the_driver_are_killed(
     options = (*_options(cluster, tmp_path), "--streaming", "on", "--spill-after", "64kB")
     pair.source.sql(ROWS, [1, 1000])
     run = pair.walbeam.start(*options)
-    pair.wait_equal()
+    pair.wait_equal(timeout=START_UP)
     pair.wait_streaming()
     first, second = pair.source.connect(), pair.source.connect()
     starts = iter(range(10_000, sys.maxsize, 5000))
@@ -62,7 +63,7 @@ def test_the_target_ends_equal_after_an_executor_and_then_the_driver_are_killed(
     stream_more(second)
     run.kill()
     second.commit()
-    result = pair.walbeam.sync(*options)
+    result = pair.walbeam.sync(*options, timeout=START_UP)
 
     pair.assert_equal()
     assert pair.target.count("t") > 20_000
@@ -75,7 +76,7 @@ def test_the_target_ends_equal_after_an_executor_and_then_the_driver_are_killed(
 
 def test_a_spill_directory_that_executors_do_not_share_is_refused_before_a_slot_is_made(pair, cluster):
     # The same path leads each process to its own working directory.
-    result = pair.walbeam.sync(*_options(cluster, "/proc/self/cwd"), expect=2)
+    result = pair.walbeam.sync(*_options(cluster, "/proc/self/cwd"), expect=2, timeout=START_UP)
     assert "executors cannot see what is written to /proc/self/cwd. Give --spill-dir" in result.stderr
     assert not pair.source.slots()
 
