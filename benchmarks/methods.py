@@ -12,7 +12,7 @@ from psycopg.errors import UndefinedTable
 
 from benchmarks.bench import KEPT_SLOT, NAME, PATIENCE, Bench, FirstConnection, digest
 from benchmarks.floors import measure_floors
-from benchmarks.model import FLOORS, NATIVE, WALBEAM, Figures, Method, Variant
+from benchmarks.model import CHANGE_LOG, FLOORS, NATIVE, WALBEAM, Figures, Method, Variant
 from benchmarks.subscribers import Process, Subscriber, subscriber_for
 from tests.support import Database, wait_for
 
@@ -53,7 +53,8 @@ def measure(bench: Bench, variant: Variant) -> Figures:
         if method is Method.BACKLOG:
             bench.rewind()
             subscriber.attach()
-            figures = _catch_up(bench, subscriber, _asks(target, "select max(id) = 1 from sentinel"))
+            done = _asks(target, "select max(id) = 1 from sentinel")
+            figures = _catch_up(bench, subscriber, _logged(subscriber, target, done) if variant == CHANGE_LOG else done)
         elif method is Method.COPY:
             figures = _catch_up(bench, subscriber, _asks(target, subscriber.COPIED))
         else:
@@ -71,6 +72,21 @@ def _asks(database: Database, query: str) -> Callable[[], object]:
             return connection.execute(query).fetchone()[0]
 
     return ask
+
+
+def _logged(process: Process, target: Database, applied: Callable[[], object]) -> Callable[[], object]:
+    """The Parquet files count too. SIGTERM has them written at once, instead of within a minute."""
+    written = _asks(target, "select not exists (select from walbeam.outbox)")
+    stopped = False
+
+    def done() -> object:
+        nonlocal stopped
+        if not stopped and applied():
+            process.running.process.terminate()
+            stopped = True
+        return stopped and written()
+
+    return done
 
 
 def _wait(subscriber: Subscriber, condition: Callable[[], object]) -> object:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from pathlib import Path
 
 from tests.support.command import MODULE
 
@@ -29,6 +31,7 @@ NATIVE = Variant("native", "Native")
 WALBEAM = Variant("walbeam", "walbeam")
 SPARK = Variant("spark", "Spark", ("--runner", "spark"))
 CHANGE_LOG = Variant("change-log", "`--change-log`", ("--change-log", "change-log"))
+STEP = Variant("step", "a user's step", program=(sys.executable, str(Path(__file__).with_name("with_step.py"))))
 ONE_WRITER = Variant("writers-1", "`--writers 1`", ("--writers", "1"))
 FOUR_WRITERS = Variant("writers-4", "`--writers 4`", ("--writers", "4"))
 FLOORS = Variant("floors", "Floors")  # not a subscriber: each server's share of the work, done alone

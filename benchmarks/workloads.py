@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from benchmarks.model import CHANGE_LOG, FLOORS, FOUR_WRITERS, NATIVE, ONE_WRITER, SPARK, WALBEAM, Method, Workload
+from benchmarks.model import (
+    CHANGE_LOG,
+    FLOORS,
+    FOUR_WRITERS,
+    NATIVE,
+    ONE_WRITER,
+    SPARK,
+    STEP,
+    WALBEAM,
+    Method,
+    Workload,
+)
 
 Scaled = Callable[[int], int]
 
@@ -95,11 +106,10 @@ def keyed(count: int, columns: str, key: str, value: Callable[[str], str]) -> di
 
 def headline(n: Scaled) -> Iterator[Workload]:
     usual = (NATIVE, WALBEAM, SPARK, FLOORS)
+    extended = (*usual, STEP, CHANGE_LOG)
     workload = partial(Workload, group="headline", variants=usual, in_mean=True, goal=2, schema=EVENTS)
     count = n(200_000)
-    yield workload(
-        "pgbench", f"{count:,} pgbench transactions", variants=(*usual, CHANGE_LOG), **pgbench(count, n(1_000_000))
-    )
+    yield workload("pgbench", f"{count:,} pgbench transactions", variants=extended, **pgbench(count, n(1_000_000)))
     count = n(400_000)
     load = [each(count, f"insert into events values ({event()})")]
     yield workload("inserts", f"{count:,} single-row inserts", load=load, changes=count)
@@ -118,7 +128,7 @@ def headline(n: Scaled) -> Iterator[Workload]:
     )
     count = n(4_000_000)
     title = f"Initial copy of {count:,} rows"
-    yield workload("copy", title, rows=events(count), changes=count, method=Method.COPY, goal=1.5)
+    yield workload("copy", title, rows=events(count), changes=count, method=Method.COPY, goal=1.5, variants=extended)
     count, rows = n(10_000), n(40_000)
     change = f"""
         if i % 5 = 0 then delete from events where id = {scattered(rows)};

@@ -99,7 +99,7 @@ spark.conf.set("spark.sql.shuffle.partitions", 1)
 source, target, driver = os.environ["WALBEAM_SOURCE"], os.environ["WALBEAM_TARGET"], os.getpid()
 
 def shout(changes):
-    assert os.getpid() != driver
+    assert (os.getpid() != driver) == (changes.operations[0].as_py() == "copy")
     return changes.replace(email=pc.utf8_upper(changes.rows["email"]))
 
 subscription = walbeam.Subscription(source, target, name="walbeam")

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
-from walbeam.errors import RefusedError
+from walbeam.errors import RefusedError, TransientError
 from walbeam.io.log_directory import LogDirectory
 from walbeam.io.outbox import PART_SIZE, Outbox
 from walbeam.pipelines.context import Context, new_pipeline
+from walbeam.runners import open_engine
 from walbeam.transforms.change_log import WriteChangeLog, connect_outbox
 
 LONGEST_WAIT_S = 60.0  # for a part to fill
@@ -19,65 +20,76 @@ _LANES = 2
 
 
 @contextmanager
-def export_changes(context: Context, directory: LogDirectory, on_error: Callable[[], None]) -> Iterator[None]:
+def export_changes(
+    context: Context, directory: LogDirectory, stop: threading.Event, on_error: Callable[[], None]
+) -> Iterator[None]:
     """Enter it before any copy starts. If the run ends well or at a refusal, the log has all that the target has."""
     context.engine.check_shared(str(directory.staging))
-    exporter, flush = _Exporter(context, directory, on_error), True
+    with directory.writing():
+        Outbox(context.store.connection, context.store.name, directory).discard_leftovers()
+    exporter = _Exporter(context, directory, stop, on_error)
+    exporter.start()
     try:
         yield
     except BaseException as error:
-        flush = isinstance(error, RefusedError)
+        if not (isinstance(error, RefusedError) or stop.is_set()):
+            exporter.abandoned.set()
         raise
     finally:
-        exporter.close(flush)
+        exporter.ending.set()
+        exporter.join()
     if exporter.error:
         raise exporter.error
 
 
-class _Exporter:
-    def __init__(self, context: Context, directory: LogDirectory, on_error: Callable[[], None]) -> None:
+class _Exporter(threading.Thread):
+    def __init__(
+        self, context: Context, directory: LogDirectory, stop: threading.Event, on_error: Callable[[], None]
+    ) -> None:
+        super().__init__(name="change log", daemon=True)
         self.error: BaseException | None = None
-        self._context = context
+        self.ending = threading.Event()
+        self.abandoned = threading.Event()  # what waits is left to the next run
+        self._subscription = context.subscription
+        self._engine = context.engine
         self._directory = directory
+        self._run_stops = stop
         self._on_error = on_error
-        self._ending = threading.Event()
-        self._flushes = True
-        with directory.writing():
-            Outbox(context.store.connection, context.store.name, directory).discard_leftovers()
-        self._thread = threading.Thread(target=self._run, name="change log", daemon=True)
-        self._thread.start()
 
-    def close(self, flush: bool) -> None:
-        self._flushes = flush
-        self._ending.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        subscription = self._context.subscription
+    def run(self) -> None:
         try:
-            with closing(connect_outbox(subscription)) as target, self._directory.writing():
-                outbox = Outbox(target, subscription.name, self._directory)
+            with closing(connect_outbox(self._subscription, self.abandoned)) as target, self._directory.writing():
+                outbox = Outbox(target, self._subscription.name, self._directory)
                 self._write(outbox)
-                empty_at = time.monotonic()
-                while not self._ending.wait(_LOOK_S):
-                    outbox.settle_copies()
-                    size = outbox.waiting_size()
-                    if size >= PART_SIZE or (size and time.monotonic() - empty_at >= LONGEST_WAIT_S):
-                        empty_at = time.monotonic()
-                        outbox.claim()
-                        self._write(outbox)
-                    elif not size:
-                        empty_at = time.monotonic()
-                if self._flushes:
+                self._write_when_due(outbox)
+                if not self.abandoned.is_set():
                     outbox.claim()
                     self._write(outbox)
         except BaseException as error:
             self.error = error
             self._on_error()
 
+    def _write_when_due(self, outbox: Outbox) -> None:
+        empty_at = time.monotonic()
+        while not self.ending.wait(_LOOK_S):
+            outbox.settle_copies()
+            size, now = outbox.waiting_size(), time.monotonic()
+            if not size:
+                empty_at = now
+            elif size >= PART_SIZE or now - empty_at >= LONGEST_WAIT_S:
+                empty_at = now
+                outbox.claim()
+                self._write(outbox)
+
     def _write(self, outbox: Outbox) -> None:
-        context = self._context
+        """A stop cancels Spark's jobs and must not wait for executors, so the driver writes what is left then."""
         outbox.settle_copies()
-        while self._flushes and (parts := outbox.parts()[:_LANES]):
-            with new_pipeline(context.engine, f"walbeam {context.stored.name}: change log", len(parts)) as pipeline:
-                pipeline | "ChangeLog" >> WriteChangeLog(context.subscription, self._directory, parts)
+        name = f"walbeam {self._subscription.name}: change log"
+        while parts := outbox.parts()[:_LANES]:
+            stopping = self._run_stops.is_set()
+            try:
+                with new_pipeline(open_engine("direct") if stopping else self._engine, name, len(parts)) as pipeline:
+                    pipeline | "ChangeLog" >> WriteChangeLog(self._subscription, self._directory, parts)
+            except TransientError:
+                if stopping or not self._run_stops.is_set():
+                    raise

@@ -83,6 +83,7 @@ class Subscriber:
         self._subscription = subscription
         self._options = options = options or RunOptions()
         self._runner = runner
+        self._engine: Engine | None = None  # while it runs
         self._step = step
         self._wiring = wiring
         self._wanted = Customs(
@@ -108,8 +109,8 @@ class Subscriber:
             reraise=True,
         )
         try:
-            with _open(self._runner) as engine:
-                attempts(self._run_connected, engine)
+            with _open(self._runner) as self._engine:
+                attempts(self._run_connected, self._engine)
         except (WalbeamError, psycopg.Error) as error:
             if self._stop.is_set() and is_transient(error):
                 return
@@ -118,11 +119,15 @@ class Subscriber:
             if isinstance(error, psycopg.Error):
                 raise WalbeamError(describe(error)) from error
             raise
+        finally:
+            self._engine = None
 
     def stop(self) -> None:
         """May be called from any thread, and from a signal handler."""
         self._stop.set()
         self._end_connection()
+        if engine := self._engine:
+            engine.interrupt()
 
     def _end_connection(self) -> None:
         self._disconnect.set()
@@ -170,7 +175,9 @@ class Subscriber:
             context.rewrite = RowWork(self._step, directory) if self._step or directory else None
             context.rename, context.wiring = without_merging(customs), self._wiring
             try:
-                with export_changes(context, directory, self._end_connection) if directory else nullcontext():
+                with (
+                    export_changes(context, directory, self._stop, self._end_connection) if directory else nullcontext()
+                ):
                     Supervisor(context, lease, export, self._until).run(self._disconnect)
             except Exception as error:
                 with suppress(WalbeamError, psycopg.Error):

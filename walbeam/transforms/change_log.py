@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from contextlib import closing
 
@@ -14,8 +15,8 @@ from walbeam.io.outbox import Outbox
 from walbeam.options import Subscription
 
 
-def connect_outbox(subscription: Subscription) -> Connection:
-    target = connect(subscription.target, "target", "change log")
+def connect_outbox(subscription: Subscription, stop: threading.Event | None = None) -> Connection:
+    target = connect(subscription.target, "target", "change log", stop=stop)
     target.configure({"synchronous_commit": "on"})  # a file must not show what the target can still lose
     return target
 
