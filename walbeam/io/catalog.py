@@ -115,13 +115,15 @@ _TABLES = f"""
     JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = w.name::name AND c.relkind IN ('r', 'p'),
     LATERAL (
         WITH RECURSIVE family(oid) AS (
-            SELECT c.oid UNION ALL SELECT inhrelid FROM pg_inherits, family f WHERE inhparent = f.oid AND c.relkind = 'p'
+            SELECT c.oid
+            UNION ALL SELECT inhrelid FROM pg_inherits, family f WHERE inhparent = f.oid AND c.relkind = 'p'
         ) SELECT array_agg(oid) AS oids FROM family
     ) f"""
 _COLUMNS = f"""{BASE_TYPES}
     SELECT attrelid, attname, t.oid, CASE t.typtype WHEN 'e' THEN {ENUM} ELSE t.oid END, t.typarray,
         format_type(t.oid, -1),
-        format_type(t.oid, CASE WHEN t.typname IN ('varchar', 'varbit') THEN -1 ELSE greatest(atttypmod, b.modifier) END),
+        format_type(t.oid, CASE WHEN t.typname IN ('varchar', 'varbit') THEN -1
+            ELSE greatest(atttypmod, b.modifier) END),
         attnotnull, atthasdef OR attidentity <> '', attidentity = 'a', attgenerated <> ''
     FROM pg_attribute a LEFT JOIN base_types b ON b.oid = atttypid JOIN pg_type t ON t.oid = coalesce(b.base, atttypid)
     WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid, attnum"""

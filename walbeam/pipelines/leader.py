@@ -114,7 +114,7 @@ class Leader:
         mode = options.streaming.or_more_cautious(
             None if stored.streaming == "default" else parse_streaming(stored.streaming)
         )
-        # A table that is ahead of the stream takes only some transactions, and a streamed one's position is not known yet.
+        # A table that is ahead of the stream takes only some transactions, and a streamed one has no position yet.
         if not self._cautions.streaming or any(table.state == TableState.SYNCED for table in unsettled):
             mode = Streaming.OFF
         return _Circumstances(mode, self.two_phase or (stored.two_phase and not unsettled), stored.publications)
