@@ -86,6 +86,10 @@ class Applier:
         self._open_turns: deque[tuple[int, Footprint | None]] = deque()
         self._counts: Counter[str] = Counter()  # stored with the next commit
 
+    def start(self) -> None:
+        """The first writer connects while the first run is still being read. The others connect when they are needed."""
+        self._open(self.lanes[0])
+
     def submit(self, batch: Batch, done: Callable[[], None] = lambda: None) -> None:
         """Queue a batch. Calls must come in the order of the commit sequence."""
         run = batch.run
@@ -104,9 +108,7 @@ class Applier:
             lane = self._lane_for(run, follows_last=after >= self._turns - 1 or self._turns_done >= self._turns - 1)
             lane.jobs.append(_Job(batch, after, turn, done))
             lane.load += weight(run)
-            if lane.thread is None:
-                lane.thread = threading.Thread(target=self._work, args=(lane,), name=lane.purpose, daemon=True)
-                lane.thread.start()
+            self._open(lane)
             self._changed.notify_all()
 
     def wait_for_room(self, run: Run) -> None:
@@ -128,6 +130,11 @@ class Applier:
             if lane.thread:
                 lane.thread.join()
         return [lane.writer.pid for lane in self.lanes if lane.writer]
+
+    def _open(self, lane: Lane) -> None:
+        if lane.thread is None:
+            lane.thread = threading.Thread(target=self._work, args=(lane,), name=lane.purpose, daemon=True)
+            lane.thread.start()
 
     def _depends_on(self, batch: Batch) -> int:
         if batch.run.kind is Kind.ABORT:  # at once, since an earlier writer may be waiting for its locks

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 
 from walbeam.protocol.runs import Kind, Run
 
-SHARED_LIMIT = 24 << 20
+SHARED_LIMIT = 40 << 20
 WRITER_LIMIT = 12 << 20
 LAGGING_AFTER_S = 5.0
+_SMALLEST_BLOCK = 1 << 20
 _RUN_OVERHEAD = 8 << 10
 
 
@@ -63,6 +64,16 @@ class Backlog:
     def idle(self) -> bool:
         """Whether a small run would be applied at once."""
         return self._load[None] == 0
+
+    @property
+    def running_dry(self) -> bool:
+        """Whether the writers have nothing to go on with after their present run."""
+        return len(self._unfinished) <= 1
+
+    @property
+    def block_size(self) -> int:
+        """The further the target is behind, the larger the blocks: they fold better, and touch each page less often."""
+        return min(max(self._load[None], _SMALLEST_BLOCK), SHARED_LIMIT // 4)
 
     def is_lagging(self, writer: int) -> bool:
         """Read does not wait for such a writer: the rest of its transaction goes to files."""

@@ -76,9 +76,16 @@ class Calls:
             case Insert(_, rows, values):
                 yield Call(statements.insert_set(), values, True, rows)
 
+    def instead_of(self, run: Run, truncate: Truncate) -> list[Call]:
+        """A foreign key forbids a TRUNCATE without the other table, which another stream empties. It allows this."""
+        return [command(f"DELETE FROM {table}") for table in self._truncated(run, truncate)]
+
+    def _truncated(self, run: Run, truncate: Truncate) -> list[str]:
+        return [self._mappings[run.tables[relid]].target.only_sql for relid in truncate.relids]
+
     def for_change(self, run: Run, change: Change | Truncate, guarded: bool = True) -> Call:
         if isinstance(change, Truncate):
-            tables = ", ".join(self._mappings[run.tables[relid]].target.only_sql for relid in change.relids)
+            tables = ", ".join(self._truncated(run, change))
             return command(f"TRUNCATE {tables}{' RESTART IDENTITY' * change.restart_identity}")
         table = run.tables[change.relid]
         statements = self.statements(table)

@@ -26,7 +26,7 @@ from walbeam.io.transport import open_transport, take_notice
 from walbeam.io.types import copies_in_binary
 from walbeam.options import Subscription
 from walbeam.protocol.lsn import format_lsn
-from walbeam.protocol.scanner import unwrap
+from walbeam.protocol.wire import unwrap
 
 RANGE_PAGES = 4096
 MAX_RANGES = 2000  # of one table

@@ -32,6 +32,7 @@ class Mapping:
     columns: list[TargetColumn]  # in the publisher's order
     lookups: list[Lookup]
     indexed: bool  # an index serves the lookups
+    ordered: bool  # and the key's types can be sorted
 
 
 class Subscribed(NamedTuple):
@@ -90,7 +91,8 @@ def map_table(relation: Relation, definition: bytes, target: TargetTable, versio
         one_key=own_defaults or not independent,
         alone=target.defers,
     )
-    return Mapping(table, target, columns, lookups, index is not None)
+    ordered = all(columns[lookup.column].form in HASHABLE for lookup in lookups)
+    return Mapping(table, target, columns, lookups, index is not None, ordered)
 
 
 _EXACT_KEY_TYPES = frozenset({"smallint", "integer", "bigint", "uuid", "bytea", "date", "text", "character varying"})

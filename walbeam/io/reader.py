@@ -12,19 +12,20 @@ from collections.abc import Callable
 
 import psycopg
 
-from walbeam.errors import ProtocolError, TransientError
+from walbeam.errors import ProtocolError, RestartNeeded, TransientError
+from walbeam.io import slots
 from walbeam.io.backlog import Backlog
-from walbeam.io.connections import Connection, Interrupted
+from walbeam.io.bulk import BulkDecoder
+from walbeam.io.connections import Connection, Interrupted, describe
+from walbeam.io.pace import Pace
+from walbeam.io.request import Request
 from walbeam.io.transport import open_transport, stream_ended, take_notice
 from walbeam.protocol.cutter import RunCutter
 from walbeam.protocol.lsn import END_OF_LOG, POSTGRES_EPOCH
 
-# The walsender makes one `send` for each message, and a reader that wakes for each makes it three times slower. So once
-# data comes faster than this, the socket is told to wake the reader only for whole gulps.
-_BUSY_BYTES, _BUSY_WINDOW_S = 48 << 10, 0.01
-_GULP, _GULP_WAIT_S = 256 << 10, 0.02
-_LONGEST_HOLD_S = 0.1  # a small run waits this long for more while the target is busy
+_SHORT_HOLD_S, _LONG_HOLD_S = 0.05, 0.5  # a small run waits for more while the target is busy
 _POSITION_INTERVAL_S = 1.0  # each idle position costs the target a commit
+_TRICKLE, _TRICKLE_INTERVAL_S = 16 << 10, 10.0
 _FEEDBACK_INTERVAL_S, _LEAST_FEEDBACK_INTERVAL_S = 0.5, 0.1
 _PING_AFTER_S, _SILENCE_LIMIT_S = 5.0, 45.0
 _PARTING_S = 1.0
@@ -34,7 +35,12 @@ class Reader:
     """`start`, `read` and `close` belong to one thread at a time. Others may set the halt."""
 
     def __init__(
-        self, connection: Connection, cutter: RunCutter, backlog: Backlog, confirmed: Callable[[], int]
+        self,
+        connection: Connection,
+        request: Request,
+        cutter: RunCutter,
+        backlog: Backlog,
+        confirmed: Callable[[], int],
     ) -> None:
         self.halt_lsn = END_OF_LOG
         self.halt_is_final = True  # otherwise the reader waits at the halt for it to move
@@ -43,24 +49,34 @@ class Reader:
         self._waker, self._woken = socket.socketpair()
         self._connection = connection
         self._transport = open_transport(connection)
+        self._pace = Pace(self._transport.socket)
+        self._request = request
+        self._bulk: BulkDecoder | None = None
         self._cutter = cutter
         self._backlog = backlog
         self._confirmed = confirmed
         self._wire = bytearray()
         self._started = False
-        self._lazy = False
         self._reported = 0
-        self._window_bytes = 0
-        self._window_at = self._heard_at = self._reported_at = self._flushed_at = self._position_at = time.monotonic()
+        self._heard_at = self._reported_at = self._flushed_at = self._position_at = self._changed_at = time.monotonic()
 
-    def start(self, command: str) -> None:
-        """Returns once the slot is this connection's."""
-        self._transport.start(command)
+    def start(self, bulk: BulkDecoder | None) -> None:
+        """Returns once the slot, or `bulk`'s copy of it, is this reader's."""
+        self._bulk = bulk
+        if bulk is None:
+            self._start_walsender(self._cutter.position)
+
+    def _start_walsender(self, position: int) -> None:
+        self._transport.start(self._request.start_command(position))
+        earlier, self._wire = self._wire, bytearray()
+        self._heard_at = time.monotonic()
         while not self._started:
             if self.stop.is_set():
                 raise Interrupted("stopped")
             self._receive(0.1)
-            self._take_notices(0)
+            while self._take_notices(0) and not self._started:
+                pass
+        self._wire[:0] = earlier
 
     def read(self) -> None:
         """Go on until the halt or the stop. Whatever was read before an error is still passed on."""
@@ -74,7 +90,7 @@ class Reader:
     def send_feedback(self, now: bool = False) -> None:
         confirmed, since = self._confirmed(), time.monotonic() - self._reported_at
         due = since > (_FEEDBACK_INTERVAL_S if confirmed == self._reported else _LEAST_FEEDBACK_INTERVAL_S)
-        if now or due or self._cutter.reply_requested:
+        if self._started and (now or due or self._cutter.reply_requested):
             clock = int((time.time() - POSTGRES_EPOCH.timestamp()) * 1e6)
             ping = time.monotonic() - self._heard_at > _PING_AFTER_S or self.halt_lsn != END_OF_LOG
             self._transport.send(struct.pack(">cQQQq?", b"r", confirmed, confirmed, confirmed, clock, ping))
@@ -86,12 +102,14 @@ class Reader:
         deadline = time.monotonic() + _PARTING_S
         with contextlib.suppress(TransientError, psycopg.Error):
             if self._started:
-                self._set_lazy(False)
+                self._pace.set_lazy(False)
                 self.send_feedback(now=True)
                 self._transport.finish()
             while self._started and time.monotonic() < deadline:
                 self._wire.clear()
                 self._receive(0.05)
+        if self._bulk:
+            self._bulk.close()
         for part in (self._transport.socket, self._connection, self._waker, self._woken):
             part.close()
 
@@ -111,15 +129,19 @@ class Reader:
             if final or (self.halt_when_clear and not cutter.prepared):
                 return False
             self._flush(position=True)
-            self._listen(0.05, to_publisher=False)
+            self._listen(0.05)
         elif self._backlog.wait_for_room(0.1):
             self._flush_if_due()
-            self._receive(_GULP_WAIT_S if self._lazy else 0.002 if cutter.holds_changes else _FEEDBACK_INTERVAL_S / 2)
+            if self._bulk:
+                self._receive_bulk(self._bulk)
+            else:
+                self._receive(0.002 if cutter.holds_changes else _FEEDBACK_INTERVAL_S / 2)
             return True
         self._heard_at = time.monotonic()  # it was not listening
         return True
 
     def _feed(self) -> None:
+        self._cutter.scanner.block_limit = self._backlog.block_size
         taken = self._cutter.feed(self._wire, 0, len(self._wire))
         while self._take_notices(taken):
             taken = self._cutter.feed(self._wire, 0, len(self._wire))
@@ -139,14 +161,19 @@ class Reader:
         return True
 
     def _flush_if_due(self) -> None:
-        now = time.monotonic()
-        holding = self._cutter.holds_changes
-        if not holding:
-            self._flushed_at = now
-        if self._cutter.reply_requested or (now - self._position_at > _POSITION_INTERVAL_S and not holding):
+        now, cutter, backlog = time.monotonic(), self._cutter, self._backlog
+        if cutter.reply_requested:
             self._flush(position=True)
-        elif holding and (now - self._flushed_at > _LONGEST_HOLD_S or (self._backlog.idle and not self._lazy)):
-            self._flush(position=False)
+        elif cutter.holds_changes:
+            at_once = backlog.idle and not self._pace.lazy and not self._bulk
+            if at_once or now - self._flushed_at > (_SHORT_HOLD_S if backlog.running_dry else _LONG_HOLD_S):
+                self._flush(position=False)
+        else:
+            self._flushed_at = now
+            # Storing a position writes to the log, which a subscription in the other direction then stores in turn.
+            patience = min((now - self._changed_at) / 10, _TRICKLE_INTERVAL_S) if cutter.unstored < _TRICKLE else 0
+            if now - self._position_at > max(_POSITION_INTERVAL_S, patience):
+                self._flush(position=True)
 
     def _flush(self, position: bool) -> None:
         self._cutter.flush(position)
@@ -158,31 +185,44 @@ class Reader:
             self._flushed_at = time.monotonic()
             if any(run.ending for run in runs):
                 self._position_at = self._flushed_at
+            if any(run.payload for run in runs):
+                self._changed_at = self._flushed_at
             self._backlog.put(runs)
             runs.clear()
 
-    def _listen(self, timeout: float, to_publisher: bool = True) -> None:
+    def _listen(self, timeout: float, *links: socket.socket) -> None:
         watched = select.poll()
-        for source in (self._woken, *[self._transport.socket] * to_publisher):
+        for source in (self._woken, *links):
             watched.register(source, select.POLLIN)
         if any(descriptor == self._woken.fileno() for descriptor, _ in watched.poll(timeout * 1000)):
             self._woken.recv(1024)
 
-    def _receive(self, timeout: float) -> None:
-        self._listen(timeout)
+    def _receive(self, eager_s: float) -> None:
+        self._listen(self._pace.wait_s(eager_s), self._transport.socket)
         before = len(self._wire)
         self._transport.receive(self._wire)
-        count, now = len(self._wire) - before, time.monotonic()
-        if count:
-            self._heard_at = now
-        elif now - self._heard_at > _SILENCE_LIMIT_S:
+        self._pace.note(len(self._wire) - before)
+        if len(self._wire) > before:
+            self._heard_at = time.monotonic()
+        elif time.monotonic() - self._heard_at > _SILENCE_LIMIT_S:
             raise TransientError(f"The publisher has sent nothing for {_SILENCE_LIMIT_S:.0f} s.")
-        self._window_bytes += count
-        if self._window_bytes >= _BUSY_BYTES or now - self._window_at > _BUSY_WINDOW_S:
-            self._set_lazy(self._window_bytes >= _BUSY_BYTES)
-            self._window_at, self._window_bytes = now, 0
 
-    def _set_lazy(self, lazy: bool) -> None:
-        if lazy != self._lazy:
-            self._transport.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _GULP if lazy else 1)
-            self._lazy = lazy
+    def _receive_bulk(self, bulk: BulkDecoder) -> None:
+        try:
+            if bulk.in_chunk:
+                self._listen(0.1, bulk.socket)
+                bulk.receive(self._wire)
+            if bulk.in_chunk:
+                return
+            more = bulk.next_chunk(self.halt_lsn, self._confirmed())
+        except psycopg.Error as error:  # the walsender has other limits, and will report a lasting cause
+            raise RestartNeeded(f"The backlog cannot be read through SQL: {describe(error)}.", bulk=False) from None
+        self._feed()
+        self._flush(position=False)
+        if not more:
+            if self._cutter.has_open_streams and not (self._cutter.halted and self.halt_is_final):
+                raise RestartNeeded("A transaction goes on past the backlog.", bulk=False)  # it will be sent again
+            self._start_walsender(bulk.position)
+            slots.check_slot(bulk.connection, self._request.slot, bulk.position)  # it has been free for anyone to move
+            self._bulk = None
+            bulk.close()

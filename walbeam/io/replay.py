@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from itertools import chain
 
+from psycopg.errors import FeatureNotSupported
+
 from walbeam.io.conflicts import RELEASE, SAVEPOINT, UNDO, Case, Referee
 from walbeam.io.connections import describe
 from walbeam.io.mapping import refusal
@@ -31,8 +33,10 @@ def replay(referee: Referee, run: Run, start: int, end: int) -> None:
     done, stride, at_fault = 0, 32, -1
     while done < len(changes):
         if done == at_fault:
+            conflicts = referee.counts.total()
             _settle(referee, run, *changes[done])
             done, stride = done + 1, 1
+            at_fault += referee.counts.total() > conflicts  # conflicts come in series, so the next is settled at once
             continue
         taken = changes[done : min(done + stride, at_fault) if at_fault > done else done + stride]
         outcome = referee.pipe.attempt(
@@ -49,5 +53,9 @@ def replay(referee: Referee, run: Run, start: int, end: int) -> None:
 def _settle(referee: Referee, run: Run, change: Change | Truncate, lsn: int) -> None:
     if isinstance(change, Change):
         Case(referee, run, change, lsn).settle()
-    elif error := referee.pipe.attempt([referee.calls.for_change(run, change)]).error:
+        return
+    error = referee.pipe.attempt([SAVEPOINT, referee.calls.for_change(run, change), RELEASE]).error
+    if change.partial and isinstance(error, FeatureNotSupported):
+        error = referee.pipe.attempt([UNDO, *referee.calls.instead_of(run, change), RELEASE]).error
+    if error:
         raise refusal(f"The target refuses a TRUNCATE: {describe(error)}.", lsn)

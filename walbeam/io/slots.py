@@ -9,8 +9,7 @@ from typing import NamedTuple
 import psycopg
 
 from walbeam.errors import PrerequisiteError, TransientError
-from walbeam.io.connections import Connection, describe, literal, quote
-from walbeam.options import Origin, Streaming
+from walbeam.io.connections import Connection, describe, quote
 from walbeam.protocol.lsn import format_lsn, parse_lsn
 
 START_OVER = "Start over: `walbeam drop`, empty the target's tables, and `walbeam run`."
@@ -153,30 +152,3 @@ def drop_slot(connection: Connection, name: str) -> None:
     free_slot(connection, name)
     query = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1"
     connection.run(f"{query} AND database = current_database()", name)
-
-
-def start_command(
-    version: int,
-    slot: str,
-    position: int,
-    publications: list[str],
-    *,
-    binary: bool,
-    streaming: Streaming,
-    two_phase: bool,
-    origin: Origin,
-) -> str:
-    """Parallel apply needs no more than `streaming 'on'`, so every publisher gets it."""
-    protocol = 4 if version >= 160000 else 3 if version >= 150000 else 2
-    options = {"proto_version": str(protocol), "publication_names": ",".join(map(quote, publications))}
-    options |= {"binary": "true"} if binary else {}
-    options |= {} if streaming is Streaming.OFF else {"streaming": "parallel" if protocol >= 4 else "on"}
-    options |= {"two_phase": "on"} if two_phase else {}
-    options |= {"origin": "none"} if origin is Origin.NONE else {}
-    listed = ", ".join(f"{name} {_plain_literal(value)}" for name, value in options.items())
-    return f"START_REPLICATION SLOT {quote(slot)} LOGICAL {format_lsn(position)} ({listed})"
-
-
-def _plain_literal(text: str) -> str:
-    """Replication commands have no E'' strings, so backslashes are kept from psycopg's quoting."""
-    return "'" + "\\".join(literal(part)[1:-1] for part in text.split("\\")) + "'"

@@ -85,7 +85,11 @@ class Statements:
         elements = self.mapping.table.element_types
         types = [TEXT_ARRAY if elements[place] == TEXT else columns[place].array_oid for place in (*keys, *values)]
         selection = ", ".join(f"unnest(${number}){item}" for number, item in enumerate(items, 1))
-        return f"(SELECT {selection})", (*types, *[_BOOLEAN_ARRAY] * len(partial))
+        # In key order, neighbours share their index and heap pages. Rows that change their keys keep their order, since
+        # one may free the key that the next takes.
+        sortable = self.mapping.table.matching is Matching.KEY and self.mapping.ordered and not set(keys) & set(values)
+        order = f" ORDER BY {', '.join(f'k{place}' for place in keys)}" if keys and sortable else ""
+        return f"(SELECT {selection}{order})", (*types, *[_BOOLEAN_ARRAY] * len(partial))
 
     def _joins_key(self) -> str:
         # ANY is no clause for a hash or merge join. That leaves one plan: an index probe for each row of the batch.
@@ -148,12 +152,12 @@ class Statements:
         condition = f"{self._finds_row(nulls, False)} AND {renumbered}"
         return Statement(self._replace(columns, value, condition), self.row_types(self.key + columns))
 
-    def overwrite_row(self, columns: tuple[int, ...], part: int, place: str) -> list[Statement]:
-        """Two ways to give the row at a known place new values. The second is for when the first finds no row."""
-        value = self._parameters(columns, 0)
-        condition = f"t.tableoid = {part} AND t.ctid = {literal(place)}"
+    def overwrite_row(self, columns: tuple[int, ...]) -> list[Statement]:
+        """Two ways to give new values to the row whose tableoid and ctid come first. The second can renumber it."""
+        value = self._parameters(columns, 2)
+        condition = "t.tableoid = $1::oid AND t.ctid = $2::tid"
         texts = (self._update(columns, value, condition), self._replace(columns, value, condition))
-        return [Statement(text, self.row_types(columns)) for text in texts]
+        return [Statement(text, (TEXT, TEXT, *self.row_types(columns))) for text in texts]
 
     def holders(self, comparisons: Iterable[tuple[int, str]], table: str, nulls: tuple[int, ...] | None) -> Statement:
         """Gives the row of `table` that has the new row's values in an index, other than the old row itself."""

@@ -18,11 +18,13 @@ from walbeam.errors import PrerequisiteError, RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.applier import Applier
 from walbeam.io.backlog import Backlog
+from walbeam.io.bulk import open_bulk
 from walbeam.io.catalog import TableName
 from walbeam.io.connections import SILENCE_LIMIT_S, Interrupted, connect, describe, is_transient
 from walbeam.io.mapping import Mappings, Subscribed
 from walbeam.io.publications import PublishedTable, base_types
 from walbeam.io.reader import Reader
+from walbeam.io.request import Request
 from walbeam.io.store import StoredSubscription
 from walbeam.io.writer import Destination
 from walbeam.options import Origin, RunOptions, Streaming, Subscription
@@ -39,6 +41,7 @@ class Cautions:
     binary: bool = True
     streaming: bool = True
     several_writers: bool = True
+    bulk: bool = True
 
     def after(self, restart: RestartNeeded) -> Cautions:
         return Cautions(
@@ -46,6 +49,7 @@ class Cautions:
             self.binary and restart.binary,
             self.streaming and restart.streaming,
             self.several_writers and restart.several_writers,
+            self.bulk and restart.bulk,
         )
 
 
@@ -103,17 +107,18 @@ class Stream:
         self.router = Router(plan.streaming, free_writers, options.spill_after, plan.cautions.spill_xids)
         self.router.is_lagging = self.backlog.is_lagging
         self.cutter = RunCutter(mappings.resolve, self.router, plan.position, plan.stored.skip_lsn or 0, plan.prepared)
-        command = slots.start_command(
-            *(source.info.server_version, plan.slot, plan.position, plan.stored.publications),
+        request = Request(
+            *(source.info.server_version, plan.slot, plan.stored.publications),
             binary=mappings.binary,
             streaming=plan.streaming,
             two_phase=plan.two_phase,
             origin=Origin(plan.stored.origin),
         )
-        self.reader = Reader(source, self.cutter, self.backlog, lambda: min(self.position, self.confirm_limit))
+        self.reader = Reader(source, request, self.cutter, self.backlog, lambda: min(self.position, self.confirm_limit))
         resources.callback(self.reader.close)
         try:
-            self.reader.start(command)
+            bulk = open_bulk(subscription.source, source, request, plan.position) if plan.cautions.bulk else None
+            self.reader.start(bulk)
         except psycopg.Error as error:
             raise error if is_transient(error) else self._explain(error) from None
 
@@ -128,6 +133,7 @@ class Stream:
         return self.applier.position
 
     def start(self) -> None:
+        self.applier.start()
         self._thread.start()
 
     def halt_at(self, lsn: int, final: bool = True) -> None:

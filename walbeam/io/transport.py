@@ -22,6 +22,7 @@ from walbeam.io.connections import Connection
 
 _HEADER = struct.Struct(">cI")
 _CHUNK = 1 << 20
+_WORTH_ANOTHER_READ = 2 << 10
 _LAST_WORDS_S = 5.0
 
 
@@ -79,15 +80,18 @@ class _Plain:
         self._send(b"Q", command.encode() + b"\0")
 
     def receive(self, wire: bytearray) -> None:
+        filled, ended = 0, False
         try:
-            count = self.socket.recv_into(self._chunk, 0, socket.MSG_DONTWAIT)
-        except BlockingIOError:
-            return
-        except OSError:
-            count = 0
-        if count == 0:
+            while filled < _CHUNK and not ended:  # each read opens the window for more
+                count = self.socket.recv_into(self._chunk[filled:], 0, socket.MSG_DONTWAIT)
+                filled, ended = filled + count, count == 0
+                if count < _WORTH_ANOTHER_READ:
+                    break
+        except OSError as error:
+            ended = not isinstance(error, BlockingIOError)
+        if ended and not filled:
             raise stream_ended()
-        wire += self._chunk[:count]
+        wire += self._chunk[:filled]
 
     def send(self, data: bytes) -> None:
         self._send(b"d", data)

@@ -23,10 +23,10 @@ _PORTABLE_NAMES = """bool bytea int2 int4 int8 oid float4 float8 numeric money b
     tsvector pg_lsn int4range int8range numrange daterange tsrange tstzrange"""
 _PORTABLE = frozenset(types[name].oid for name in _PORTABLE_NAMES.split())
 _PORTABLE_ARRAYS = frozenset(types[name].array_oid for name in [*_PORTABLE_NAMES.split(), "text", "varchar"])
-# Built-in equality with a hash function: good for narrowing down a scan.
+# Usual keys. They have built-in equality, a hash function and an order.
 HASHABLE = frozenset(
     types[name].oid
-    for name in ("int2", "int4", "int8", "uuid", "text", "varchar", "numeric", "timestamp", "timestamptz")
+    for name in ("int2", "int4", "int8", "uuid", "text", "varchar", "numeric", "date", "timestamp", "timestamptz")
 )
 
 

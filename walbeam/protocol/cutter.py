@@ -81,6 +81,15 @@ class RunCutter:
         """Whether `flush` would give a run with changes in it."""
         return self.scanner.boundary > 0 or (self.scanner.state == IDLE and self.scanner.payload.size > 0)
 
+    @property
+    def has_open_streams(self) -> bool:
+        return bool(self._router.open)
+
+    @property
+    def unstored(self) -> int:
+        """How much of the log has been passed with nothing in it for this subscriber."""
+        return max(self._sent_lsn, self.scanner.end_lsn) - self.position
+
     def halt_at(self, lsn: int) -> None:
         """Take no transaction that finishes at or past this position."""
         self.scanner.halt_lsn = min(lsn, self._clear_lsn)
@@ -216,7 +225,8 @@ class RunCutter:
         if self._stream:
             self.scanner.enter(message.subxid)
             self.scanner.inserts_only = False
-        self.scanner.add(struct.pack(f">cIB{len(relids)}I", b"T", len(relids), 2 * message.restart_identity, *relids))
+        options = 2 * message.restart_identity | messages.PARTIAL_TRUNCATE * (len(relids) < len(message.relids))
+        self.scanner.add(struct.pack(f">cIB{len(relids)}I", b"T", len(relids), options, *relids))
 
     def _start_segment(self, message: messages.StreamStart) -> None:
         streams, scanner = self._router.open, self.scanner

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from walbeam.errors import ProtocolError
 
 FULL_IDENTITY = "f"
+PARTIAL_TRUNCATE = 0x80
 
 
 class Column(NamedTuple):
@@ -89,6 +90,7 @@ class Truncate(NamedTuple):
     relids: tuple[int, ...]
     restart_identity: bool
     subxid: int
+    partial: bool = False  # in a run only: it also named tables that this stream does not have
 
 
 class Remark(NamedTuple):
@@ -180,7 +182,7 @@ def _stream_abort(fields: _Fields) -> StreamAbort:
 def _truncate(fields: _Fields) -> Truncate:
     subxid = fields.stream_xid()
     count, options = fields.numbers("IB")
-    return Truncate(fields.numbers(f"{count}I"), bool(options & 2), subxid)
+    return Truncate(fields.numbers(f"{count}I"), bool(options & 2), subxid, bool(options & PARTIAL_TRUNCATE))
 
 
 def _type(fields: _Fields) -> Remark:

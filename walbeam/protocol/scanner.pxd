@@ -7,10 +7,6 @@ cdef Py_ssize_t _HEADER, _BEGIN_SIZE, _COMMIT_SIZE
 cdef unsigned char _COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _MARK
 
 
-@cython.locals(data=cython.p_const_uchar, end=Py_ssize_t, at=Py_ssize_t, following=Py_ssize_t, contents=Buffer)
-cpdef bytes unwrap(bytearray wire)
-
-
 cdef class Scanner:
     cdef public Buffer payload, subxids
     cdef public set admitted
@@ -20,7 +16,7 @@ cdef class Scanner:
     cdef public unsigned int xid, subxid
     cdef public unsigned long long finish_lsn, halt_lsn, skip_lsn, commit_lsn, end_lsn
     cdef public long long commit_time
-    cdef public Py_ssize_t size_limit, boundary, transactions, shared_lsns
+    cdef public Py_ssize_t size_limit, block_limit, boundary, transactions, shared_lsns
     cdef unsigned long long row_lsn
 
     @cython.locals(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import cython
 
-from walbeam.errors import ProtocolError
 from walbeam.protocol.lsn import END_OF_LOG
 
 if not cython.compiled:  # compiled, these come from the .pxd
@@ -20,29 +19,10 @@ _BEGIN_SIZE, _COMMIT_SIZE = 21, 26
 _COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _MARK = b"dwBCIUDX"
 
 
-def unwrap(wire: bytearray) -> bytes:
-    """Remove the whole CopyData messages from the start of the wire, and give their contents."""
-    data = wire
-    end = len(wire)
-    contents = Buffer(0)
-    at = 0
-    while at + 5 <= end and data[at] == _COPY_DATA:
-        following = at + 1 + read_u32(data, at + 1)
-        if following < at + 5:
-            raise ProtocolError("the publisher sent a message with an impossible length")
-        if following > end:
-            break
-        if contents.capacity == 0:
-            contents.grow(end)
-        contents.put(data, at + 5, following - at - 5)
-        at = following
-    del wire[:at]
-    return contents.copy(0, contents.size)
-
-
 class Scanner:
     def __init__(self, size_limit: int) -> None:
-        self.size_limit = size_limit
+        self.size_limit = size_limit  # for a part or a segment
+        self.block_limit = size_limit
         self.payload = Buffer(1024)
         self.subxids = Buffer(64)
         self.admitted: set[int] = set()  # the tables whose definitions the run has
@@ -89,7 +69,7 @@ class Scanner:
                 fields = body + (5 if self.state == _SEGMENT else 1)
                 if self.state == _IDLE or fields + 4 > following:
                     break
-                if payload.size >= self.size_limit * (2 if self.state == _ORDINARY else 1):
+                if payload.size - self.boundary >= self.size_limit:
                     break
                 relid = read_u32(data, fields)
                 if relid != known_relid:
@@ -108,7 +88,7 @@ class Scanner:
             elif kind == _BEGIN and self.state == _IDLE and size == _BEGIN_SIZE:
                 lsn = read_u64(data, body + 1)
                 # A payload with no whole transaction is a segment's, and must go out first.
-                if lsn >= self.halt_lsn or payload.size >= self.size_limit or payload.size > self.boundary:
+                if lsn >= self.halt_lsn or payload.size >= self.block_limit or payload.size > self.boundary:
                     break
                 self.state = _ORDINARY
                 known_relid = -1
@@ -124,8 +104,10 @@ class Scanner:
                 self.commit_lsn = self.finish_lsn
                 self.end_lsn = read_u64(data, body + 10)
                 self.commit_time = read_u64(data, body + 18) & 0x7FFFFFFFFFFFFFFF
-                if payload.size == self.boundary + 4 + _BEGIN_SIZE:
-                    payload.size = self.boundary  # nothing in it is for this subscriber
+                if payload.size == self.boundary + 4 + _BEGIN_SIZE and not self.dropping:
+                    payload.size = (
+                        self.boundary
+                    )  # nothing in it is wanted; a skipped one stays, so that its end is stored
                 else:
                     self.frame(kind, data, body + 1, following)
                     self.boundary = payload.size
@@ -148,7 +130,7 @@ class Scanner:
         return 0
 
     def clear(self) -> int:
-        self.payload = Buffer(1024) if self.payload.capacity > 8 * self.size_limit else self.payload
+        self.payload = Buffer(1024) if self.payload.capacity > 16 * self.size_limit else self.payload
         self.payload.size = self.subxids.size = 0
         self.admitted.clear()
         return 0
