@@ -36,6 +36,7 @@ class Leader:
         self._cautions = Cautions()
         self._cautious_since = 0.0
         self._circumstances: _Circumstances | None = None
+        self._rolled_back: set[int] = set()  # prepared transactions that the next stream passes over
         self._failures = 0
         self._retry_at = 0.0
         self._tried_skip: int | None = None
@@ -92,10 +93,11 @@ class Leader:
             (table for table in store.tables() if table.state in WITH_LEADER),
             streaming=circumstances.streaming,
             two_phase=circumstances.two_phase,
-            prepared=frozenset(store.prepared_xids()),
+            prepared=frozenset(store.prepared_xids() | self._rolled_back),
             cautions=self._cautions,
         )
         self.follower = Follower(context, plan, f"walbeam {context.stored.name}")
+        self._rolled_back = set()
         stream = self.follower.stream
         stream.router.must_spill = bool(unsettled or context.stored.skip_lsn)
         stream.halt_at(halt_lsn)
@@ -144,6 +146,11 @@ class Leader:
         if isinstance(error, RestartNeeded):
             log.info("%s Restarting the stream.", error)
             self._cautions, self._cautious_since = self._cautions.after(error), time.monotonic()
+            return
+        # Of a prepared transaction that it has since rolled back, the publisher may send only a part.
+        if isinstance(error, RefusedError) and error.xid and slots.fate_of(context.source, error.xid) == "aborted":
+            log.info("Passing over the prepared transaction %d, which the publisher has rolled back.", error.xid)
+            self._rolled_back.add(error.xid)
             return
         self._cautions = replace(self._cautions, streaming=True)
         self._failed_at = self.position
