@@ -1,5 +1,6 @@
 """A publisher, a slot or a target that is not the one that the subscription left. Each refusal names the way out."""
 
+import re
 import shutil
 import signal
 
@@ -102,10 +103,15 @@ def test_a_dropped_publication(each_pair):
     run = pair.walbeam.start()
     pair.wait_streaming()
     pair.source.each("drop publication pub", INSERT)
-    assert "publication" in run.wait(expect=2).stderr
-    refused(pair, "pub", "CREATE PUBLICATION")
+    assert re.search("CREATE PUBLICATION|Start over", run.wait(expect=2).stderr)
     pair.publish()
     refused(pair, "walbeam resync")  # the row from the time in between was never sent
+    pair.walbeam("resync", "t")
+    if pair.source.server.programs.major >= 18:
+        pair.walbeam.sync()
+        pair.assert_equal()
+    else:  # it cannot decode past the time without the publication
+        refused(pair, "does not exist", "Start over")
 
 
 class TestFailover:
