@@ -91,6 +91,7 @@ CONVERSIONS = [
     ("timestamptz[]", "timestamptz[]", '{"2020-06-01 12:00+02"}', "{}"),
     ("timestamp", "timestamptz", "2020-06-01 12:00", "2020-06-01 12:00+00"),
     ("timestamptz", "timestamp", "2020-06-01 12:00+00", "2020-06-01 12:00"),
+    ("text", "timestamptz", "2020-06-01 12:00", "2020-06-01 12:00+00"),
     ("date", "timestamp", "2020-06-01", "2020-06-01 00:00:01"),
     ("interval", "interval", "1 day", "24 hours"),
     ("bytea", "bytea", "\\x00ff", "\\x00"),

@@ -51,9 +51,11 @@ class Dialects:
         return f"('x' || encode(substr({digest}, 1, 8), 'hex'))::bit(64)::int8"
 
     def zone_for(self, pairs: Iterable[tuple[TargetColumn, TargetColumn]]) -> str:
-        """The time zone to print a table in. An instant that became text or a local time did so in the publisher's."""
-        localised = any(_element(sent) == _WITH_ZONE != _element(stored) for sent, stored in pairs)
-        return self.source_zone if localised else "UTC"
+        """The time zone to read a table in: the one that its values were converted in on their way, if any."""
+        types = [(_element(sent), _element(stored)) for sent, stored in pairs]
+        if any(sent == _WITH_ZONE != stored for sent, stored in types):
+            return self.source_zone
+        return self.target_zone if any(sent in _TEXTS and stored == _WITH_ZONE for sent, stored in types) else "UTC"
 
     def spell(self, sent: TargetColumn, stored: TargetColumn) -> tuple[str, str]:
         """Give the expressions for a column on the publisher and on the target, whose table has the alias `t`."""
@@ -63,8 +65,10 @@ class Dialects:
             return self._spell(column, sent.type_sql, stored.type_sql, stored, False)
         value = "element" if is_array else column
         spelled = self._spell(value, _element(sent), _element(stored), stored, sent.stored_sql == stored.stored_sql)
-        if not is_array or spelled == (value, value):
-            return spelled if not is_array else (column, column)
+        if not is_array:
+            return spelled
+        if spelled == (value, value):
+            return column, column
         source, target = (
             f"CASE WHEN {column} IS NOT NULL "
             f"THEN concat(array_dims({column}), ARRAY(SELECT {each} FROM unnest({column}) element)) END"

@@ -14,30 +14,38 @@ from walbeam.io.publications import PublishedTable
 _NUMBERS = {"smallint", "integer", "bigint", "numeric"}
 # A column draws from the sequences that it owns, and those in its default or its domain's, on any level of a partition
 # tree. nextval('name'::text) leaves no dependency. Its values are the sequence's own only under a plain nextval.
+# Each OFFSET 0 forces an index look-up. With the stale statistics of a new schema, the joins take quadratic time.
 _BEHIND_COLUMNS = r"""
     WITH RECURSIVE above(root, oid) AS (
         SELECT * FROM unnest($1::oid[], $2::oid[])
         UNION SELECT root, inhparent FROM above a JOIN pg_class c USING (oid) JOIN pg_inherits ON inhrelid = a.oid
         WHERE c.relispartition
-    ), columns AS (
-        SELECT root, attname, attrelid, attnum, atttypid, d.oid AS default_oid,
-            coalesce(pg_get_expr(adbin, adrelid), pg_get_expr(typdefaultbin, 0)) AS expression
-        FROM above JOIN pg_attribute ON attrelid = above.oid AND attnum > 0 AND NOT attisdropped
-        JOIN pg_type t ON t.oid = atttypid LEFT JOIN pg_attrdef d ON (adrelid, adnum) = (attrelid, attnum)
+    ), columns AS MATERIALIZED (
+        SELECT root, attname, attrelid, attnum, default_oid, expression FROM above, LATERAL (
+            SELECT attname, attrelid, attnum, d.oid AS default_oid, coalesce(pg_get_expr(adbin, adrelid),
+                (SELECT pg_get_expr(typdefaultbin, 0) FROM pg_type t WHERE t.oid = atttypid)) AS expression
+            FROM pg_attribute LEFT JOIN pg_attrdef d ON adrelid = above.oid AND adnum = attnum
+            WHERE attrelid = above.oid AND attnum > 0 AND NOT attisdropped OFFSET 0) own
     )
-    SELECT root, attname, n.nspname, c.relname,
-        bool_or(expression IS NULL
-            OR expression ~ '^\(?nextval\(\(?''([^'']|'''')*''(::text\))?::regclass\)(\)::\w+)?$')
+    SELECT root, attname, nspname, relname, array_agg(attrelid), bool_or(expression IS NULL
+        OR expression ~ '^\(?nextval\(\(?''([^'']|'''')*''(::text\))?::regclass\)(\)::\w+)?$')
     FROM columns, LATERAL (
-        SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass
-            AND (refobjid, refobjsubid) = (attrelid, attnum) AND deptype IN ('a', 'i')
-        UNION SELECT refobjid FROM pg_depend WHERE classid = 'pg_attrdef'::regclass AND objid = default_oid
-            AND refclassid = 'pg_class'::regclass
+        SELECT objid FROM (SELECT * FROM pg_depend WHERE refclassid = 'pg_class'::regclass
+            AND (refobjid, refobjsubid) = (attrelid, attnum) OFFSET 0) dependents
+        WHERE classid = 'pg_class'::regclass AND deptype IN ('a', 'i')
+        UNION SELECT refobjid FROM (SELECT * FROM pg_depend WHERE classid = 'pg_attrdef'::regclass
+            AND objid = default_oid OFFSET 0) dependencies WHERE refclassid = 'pg_class'::regclass
         UNION SELECT to_regclass(replace(found[1], '''''', ''''))
         FROM regexp_matches(expression, 'nextval\(\(?''((?:[^'']|'''')*)''', 'g') found
-    ) behind(oid)
-    JOIN pg_class c ON c.oid = behind.oid AND c.relkind = 'S' JOIN pg_namespace n ON n.oid = c.relnamespace
-    GROUP BY 1, 2, 3, 4"""
+    ) behind(oid), LATERAL (
+        SELECT nspname, relname, relkind FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE c.oid = behind.oid OFFSET 0) named
+    WHERE relkind = 'S' GROUP BY 1, 2, 3, 4"""
+
+
+class _Use(NamedTuple):
+    tables: list[int]  # those of a partition tree whose column draws from the sequence
+    plain: bool
 
 
 class State(NamedTuple):
@@ -90,25 +98,32 @@ def find_sequences(
         for column, _ in table.columns if name in stored else ():
             counterparts, found = theirs[table.oid, column], ours[stored[name].oid, column]
             unmatched += [f"{name}.{column}"] if counterparts and not found else []
-            for sequence_name, plain in found.items():
+            for sequence_name, use in found.items():
                 sequence = sequences.setdefault(sequence_name, Sequence(sequence_name))
                 # Partitions may each have a sequence of their own, and then the name tells them apart.
                 sequence.counterparts |= {sequence_name} & counterparts.keys() or counterparts.keys()
-                if plain and stored[name].columns[column].type_sql in _NUMBERS:
-                    sequence.columns.append((stored[name].only_sql, quote(column)))
+                if use.plain and stored[name].columns[column].type_sql in _NUMBERS:
+                    sequence.columns += [(sql, quote(column)) for sql in _tables_using(target, stored[name], use)]
     return [sequences[name] for name in sorted(sequences)], unmatched
+
+
+def _tables_using(target: Connection, table: TargetTable, use: _Use) -> list[str]:
+    """A sequence that only some partitions draw from must stay within those."""
+    if table.oid in use.tables or not set(use.tables) <= set(table.family):
+        return [table.only_sql]
+    return [name for (name,) in target.rows("SELECT unnest($1::oid[])::regclass::text", use.tables)]
 
 
 def _behind_columns(
     connection: Connection, tables: Iterable[TargetTable]
-) -> dict[tuple[int, str], dict[TableName, bool]]:
+) -> dict[tuple[int, str], dict[TableName, _Use]]:
     members = [(table.oid, member) for table in tables for member in table.family]
     with connection.transaction():
         connection.run("SET LOCAL search_path TO DEFAULT")  # as a name in a default is looked up
         rows = connection.rows(_BEHIND_COLUMNS, [root for root, _ in members], [member for _, member in members])
-    behind: dict[tuple[int, str], dict[TableName, bool]] = defaultdict(dict)
-    for root, column, schema, name, plain in rows:
-        behind[root, column][TableName(schema, name)] = plain
+    behind: dict[tuple[int, str], dict[TableName, _Use]] = defaultdict(dict)
+    for root, column, schema, name, *use in rows:
+        behind[root, column][TableName(schema, name)] = _Use(*use)
     return behind
 
 

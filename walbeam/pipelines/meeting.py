@@ -22,6 +22,7 @@ from walbeam.io import slots
 from walbeam.io.connections import Connection, Side, connect
 from walbeam.io.copy import enter_snapshot
 from walbeam.io.hold import POLL_S, Hold
+from walbeam.io.lease import is_running
 from walbeam.io.lookout import Lookout
 from walbeam.io.pairing import why_not_ready
 from walbeam.io.publications import published_tables
@@ -37,6 +38,8 @@ _SLOT_WAIT = """
     SELECT wait_event = 'transactionid' OR lower(wait_event) = 'walsenderwaitforwal', pg_blocking_pids(pid)
     FROM pg_stat_activity WHERE pid = $1::int"""
 _TELL_AFTER_S = 2.0
+_LONGEST_PAUSE_S = 5.0
+_LONGEST_POLL_S = 0.25
 _ANY_READY = """
     SELECT FROM walbeam.tables WHERE subscription = $1 AND source_oid = ANY ($2::oid[]) AND state = $3 AND NOT resync
     LIMIT 1"""
@@ -94,7 +97,8 @@ class Meeter:
         return snapshot.lsn
 
     def _create_snapshot(self, exporter: Connection, hold: Hold) -> Snapshot:
-        pid, tell_at, earlier_end = exporter.info.backend_pid, time.monotonic() + _TELL_AFTER_S, hold.lsn
+        pid, earlier_end, moved_at = exporter.info.backend_pid, hold.lsn, time.monotonic()
+        tell_at = moved_at + _TELL_AFTER_S
         with ThreadPoolExecutor(1) as pool:
             creation = pool.submit(slots.create_slot, exporter, None)
             try:
@@ -103,6 +107,8 @@ class Meeter:
                     ((waiting, blockers),) = self.source.rows(_SLOT_WAIT, pid) or [(False, [])]
                     hold.renew(earlier_end if waiting else None)
                     earlier_end = slots.current_lsn(self.source)
+                    moved_at = time.monotonic() if waiting else moved_at
+                    self._limit_pause(moved_at)
                     if blockers and time.monotonic() > tell_at:
                         tell_at = float("inf")
                         holder = f"pid {blockers[0]}" if blockers[0] else "a prepared transaction"
@@ -113,13 +119,21 @@ class Meeter:
                     wait([creation], 1)
         return creation.result()
 
+    def _limit_pause(self, moved_at: float) -> None:
+        """After a long wait, the slot has to read all that was logged meanwhile. A new one may not have to."""
+        if time.monotonic() - moved_at > _LONGEST_PAUSE_S and is_running(self.store.connection, self.store.name):
+            raise TransientError(
+                f"The publisher's snapshot would pause the stream for more than {_LONGEST_PAUSE_S:.0f} s. If that "
+                "lasts, verify when no long transaction is open, or while `walbeam run` is stopped."
+            )
+
     def _await_run(self, watch: RunWatch, hold: Hold, oids: Collection[int]) -> None:
-        store, goal = self.store, f"reach {format_lsn(hold.lsn)}"
+        store, goal, started = self.store, f"reach {format_lsn(hold.lsn)}", time.monotonic()
         while store.position() < hold.lsn and watch.is_up(goal):
             if not store.connection.rows(_ANY_READY, store.name, list(oids), str(TableState.READY)):
                 return  # there is nothing to compare, and the leader may not even have started
             hold.renew()
-            time.sleep(POLL_S)
+            time.sleep(min(POLL_S + (time.monotonic() - started) / 20, _LONGEST_POLL_S))
 
     def _enter_target(self, target: Connection) -> int:
         target.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")

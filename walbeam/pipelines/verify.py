@@ -22,6 +22,7 @@ from walbeam.options import Subscription
 from walbeam.pipelines.admin import find_table, open_publisher, open_store
 from walbeam.pipelines.context import new_pipeline
 from walbeam.pipelines.meeting import Meeter, Meeting
+from walbeam.protocol.lsn import format_lsn
 from walbeam.runners import Engine, open_engine
 from walbeam.transforms.compare import CompareTables, Report
 
@@ -93,6 +94,7 @@ def _compare(
             names[table] = rename(TableName(row.schema_name, row.table_name))
     pairing = Pairing(meeting.source, meeting.target, names)
     job = CompareJob(meeter.subscription, meeting.snapshots, pairing.pairs, max_keys)
+    log.info("Comparing at %s. Tables: %d.", format_lsn(meeting.lsn), len(job.pairs))
     compared = _run(job, meeter.engine, workers) if job.pairs else []
     altered = pairing.altered(meeter.source, meeter.store.connection)
     moved = Outcome("", problem="it was truncated or altered during the comparison", transient=True)
