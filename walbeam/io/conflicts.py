@@ -1,4 +1,4 @@
-"""Applies one change that did not go as expected, and judges why: PostgreSQL 18's conflict types, or another refusal."""
+"""Applies one change that did not go as expected, and judges why: one of PostgreSQL 18's conflicts, or a refusal."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import psycopg
@@ -13,7 +14,7 @@ from psycopg.pq.abc import PGresult
 
 from walbeam.errors import RefusedError
 from walbeam.io.calls import Calls, known, values_of
-from walbeam.io.catalog import TableName, describe_tables
+from walbeam.io.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.connections import describe
 from walbeam.io.mapping import refusal
 from walbeam.io.pipe import Call, Pipe, command
@@ -27,12 +28,14 @@ log = logging.getLogger(__name__)
 SAVEPOINT = command("SAVEPOINT change")
 RELEASE = command("RELEASE change")
 UNDO = command("ROLLBACK TO change")
-_RECORD = """INSERT INTO walbeam.conflicts (subscription, conflict, action, table_name, finish_lsn, key, local_row, remote_row)
+_RECORD = """INSERT INTO walbeam.conflicts
+    (subscription, conflict, action, table_name, finish_lsn, key, local_row, remote_row)
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8)"""
 _SHOWN_CHARACTERS = 64
 
 
-class Referee(NamedTuple):
+@dataclass(frozen=True)
+class Referee:
     """What judging needs besides the change."""
 
     pipe: Pipe
@@ -40,12 +43,12 @@ class Referee(NamedTuple):
     subscription: str
     action_for: Callable[[Conflict], Action]
     counts: Counter[str]  # of the open transaction
+    described: dict[tuple[TableName, int], TargetTable | None] = field(default_factory=dict)  # with the root's stamp
 
 
 class _Holder(NamedTuple):
     row: str
-    part: int
-    place: str
+    place: tuple[bytes, bytes]  # its tableoid and ctid
     columns: tuple[int, ...]  # of the index in which it is in the way
 
 
@@ -85,13 +88,14 @@ class Case:
         operation = self._change.operation
         if operation == "insert" and self._columns != self._statements.everything:
             raise self._refusal(
-                "a row filter turned an UPDATE into this INSERT, and the publisher left out a large value that the UPDATE "
-                f"did not change. Set REPLICA IDENTITY FULL on the publisher's table, and run `walbeam resync {self._label}`"
+                "a row filter turned an UPDATE into this INSERT, and the publisher left out a large value that the "
+                "UPDATE did not change. Set REPLICA IDENTITY FULL on the publisher's table, and run "
+                f"`walbeam resync {self._label}`"
             )
         if operation != "insert" and (self._table.matching is Matching.NONE or len(self._key) != len(self._table.key)):
             raise self._refusal(
-                "no primary key or unique index on the target is covered by the publisher's replica identity, so the row "
-                "cannot be found. Add such an index, or set REPLICA IDENTITY FULL on the publisher's table"
+                "no primary key or unique index on the target is covered by the publisher's replica identity, so the "
+                "row cannot be found. Add such an index, or set REPLICA IDENTITY FULL on the publisher's table"
             )
         if self._execute(self._referee.calls.for_change(self._run, self._change)) or operation == "insert":
             return
@@ -104,11 +108,15 @@ class Case:
                 return
             if self._execute(self._referee.calls.for_change(self._run, self._change, guarded=False)):
                 return
-        if any(self._statements.mapping.columns[place].always_identity for place in self._columns):
+        if self._sets_identity:
             self._execute(
                 self._call(self._statements.rewrite_row(self._nulls, self._columns), self._key + self._values)
             )
         # Otherwise a BEFORE trigger has cancelled the change.
+
+    @property
+    def _sets_identity(self) -> bool:
+        return any(self._statements.mapping.columns[place].always_identity for place in self._columns)
 
     def _call(self, statement: Statement, parameters: list[bytes | None]) -> Call:
         return Call(statement, parameters, self._table.binary)
@@ -134,7 +142,7 @@ class Case:
         holders = self._holders(error)
         conflict = Conflict.INSERT_EXISTS if inserting else Conflict.UPDATE_EXISTS
         conflict = Conflict.MULTIPLE_UNIQUE_CONFLICTS if len(holders) > 1 else conflict
-        rows = list({(holder.part, holder.place): holder.row for holder in holders}.values())
+        rows = list({holder.place: holder.row for holder in holders}.values())
         obstacle = self._incomplete
         if not rows:
             obstacle = "the index has an expression, a predicate or a column that the publisher did not send"
@@ -145,15 +153,18 @@ class Case:
             return
         if not inserting:  # the row moves into the other one's place
             self._execute(self._call(self._statements.delete_row(self._nulls, False), self._key), resolving=True)
-        for statement in self._statements.overwrite_row(self._statements.everything, holders[0].part, holders[0].place):
-            if self._execute(self._call(statement, self._whole_row), resolving=True):
-                break
+        update, replace = self._statements.overwrite_row(self._statements.everything)
+        parameters = [*holders[0].place, *self._whole_row]
+        if not self._execute(self._call(update, parameters), resolving=True) and self._sets_identity:
+            self._execute(self._call(replace, parameters), resolving=True)
 
     def _holders(self, error: psycopg.Error) -> list[_Holder]:
         """Find the rows in the way. The error names the partition, whose indexes may be its own."""
         name = TableName(error.diag.schema_name or "", error.diag.table_name or "")
-        table = describe_tables(self._pipe.connection, [name]).get(name)
-        mapping = self._statements.mapping
+        mapping, described = self._statements.mapping, self._referee.described
+        if (name, mapping.target.stamp) not in described:
+            described[name, mapping.target.stamp] = describe_tables(self._pipe.connection, [name]).get(name)
+        table = described[name, mapping.target.stamp]
         if table is None or table.oid not in mapping.target.family:  # a trigger wrote elsewhere
             raise self._refusal(describe(error))
         places = {mapping.columns[place].name: place for place in self._columns}
@@ -172,7 +183,7 @@ class Case:
                 statement = self._statements.holders(comparisons, table.only_sql, nulls)
                 found = self._pipe.run(self._call(statement, self._key + row))
                 if found.ntuples:
-                    holders.append(_Holder(_text(found), int(_text(found, 1)), _text(found, 2), columns))
+                    holders.append(_Holder(_text(found), (_text(found, 1).encode(), _text(found, 2).encode()), columns))
         return holders
 
     def _render(self, columns: tuple[int, ...], values: list[bytes | None]) -> str:
