@@ -164,7 +164,11 @@ class Supervisor:
         # Old servers fail on a publication that did not exist yet at the position that they decode.
         switching = bool(stored.next_publications) and not self._handover.keeps_slot
         switching = switching and self._leader.position >= (stored.next_publications_at or 0)
-        fingerprint = (publications.fingerprint(context.source), self._store.resync_requests())
+        fingerprint = (
+            publications.fingerprint(context.source),
+            self._store.resync_requests(),
+            self._store.absent_tables(),
+        )
         self._look_at = time.monotonic() + max(_LOOK_AT_TABLES_S, 50 * (time.monotonic() - started))
         if fingerprint == self._fingerprint and not switching:
             return
