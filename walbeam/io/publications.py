@@ -98,10 +98,11 @@ def fingerprint(connection: Connection) -> tuple[object, ...]:
     catalogs = ["pg_publication", "pg_publication_rel"]
     catalogs += ["pg_publication_namespace"] if connection.info.server_version >= 150000 else []
     sums = "".join(f", (SELECT sum(oid::int8 + xmin::text::int8) FROM {catalog})" for catalog in catalogs)
-    return connection.rows(
+    (row,) = connection.rows(
         f"""SELECT sum(hashtext(concat(c.oid, relname, nspname, d.xmin, i.xmin))){sums}
             FROM {_TIED_CLASSES} WHERE {_PUBLISHABLE}"""
-    )[0]
+    )
+    return tuple(row)
 
 
 def published_tables(connection: Connection, publications: Sequence[str]) -> list[PublishedTable]:
