@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 
 import walbeam
@@ -94,6 +95,18 @@ def test_each_route_logs_committed_changes_once(pair, log, choices):
     assert [record["_order"] for record in records] == [0] * 100 + [*range(7000), *range(2000), 0]
     assert records[-2001]["_lsn"] >= prepared
     assert len(log_files(log)) == 3
+
+
+def test_a_large_transaction_keeps_its_order_across_files_and_row_groups(pair, log, monkeypatch):
+    monkeypatch.setattr("walbeam.io.outbox.PART_SIZE", 4 << 20)
+    monkeypatch.setattr("walbeam.io.outbox.ROW_GROUP_SIZE", 1 << 20)
+    pair.create(TABLE)
+    sync(pair, change_log=log)
+    pair.source.sql("insert into t select id, 0, repeat('x', 1000) from generate_series(0, 12999) id")
+    sync(pair, streaming="off")
+    assert [(record["_order"], record["id"]) for record in read_log(log)[1:]] == [(n, n) for n in range(13_000)]
+    assert len(log_files(log)) == 1 + 3
+    assert max(pq.ParquetFile(path).num_row_groups for path in log_files(log)) > 1
 
 
 def test_a_refused_transaction_is_not_logged_and_neither_is_a_skipped_one(pair, log):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Literal, cast
@@ -20,7 +21,7 @@ from walbeam.io.log_directory import LogDirectory
 from walbeam.io.store import Store
 from walbeam.options import RunOptions, Subscription
 from walbeam.pipelines.change_log import export_changes
-from walbeam.pipelines.context import Context, log_retry
+from walbeam.pipelines.context import Context, log_retry, retry_delay
 from walbeam.pipelines.customs import for_first_run, for_later_run, without_merging
 from walbeam.pipelines.subscribe import resume, subscribe
 from walbeam.pipelines.supervisor import Supervisor
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = ["Subscriber", "open_engine"]
 
 _ATTEMPTS_WITH_UNTIL = 30  # about two minutes
+_STEADY_S = 10.0  # a connection that lasts this long ends a series of failures, as progress does
 
 
 def _log_attempt(state: tenacity.RetryCallState) -> None:
@@ -95,6 +97,8 @@ class Subscriber:
         self._disconnect = threading.Event()  # ends the present connection's work
         self._wake = threading.Event()
         self._has_connected = False
+        self._failures = 0  # in a row
+        self._position = 0  # at the last connecting
         self._until_now = (options.until or "").strip().lower() == "now"
         self._until = None if options.until is None or self._until_now else parse_lsn(options.until)
 
@@ -102,7 +106,8 @@ class Subscriber:
         """Return once `until` is reached or `stop` is called. Raise WalbeamError at what a retry cannot mend."""
         attempts = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: self._has_connected and is_transient(error)),
-            wait=tenacity.wait_exponential(0.25, max=5),
+            after=self._count_failure,
+            wait=lambda _: min(retry_delay(self._failures - 1), 5.0),
             stop=self._gives_up,
             sleep=tenacity.sleep_using_event(self._stop),
             before_sleep=_log_attempt,
@@ -133,8 +138,11 @@ class Subscriber:
         self._disconnect.set()
         self._wake.set()
 
+    def _count_failure(self, state: tenacity.RetryCallState) -> None:
+        self._failures += 1
+
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
-        return self._stop.is_set() or (self._options.until is not None and state.attempt_number >= _ATTEMPTS_WITH_UNTIL)
+        return self._stop.is_set() or (self._options.until is not None and self._failures >= _ATTEMPTS_WITH_UNTIL)
 
     def _run_connected(self, engine: Engine) -> None:
         subscription, options = self._subscription, self._options
@@ -174,12 +182,15 @@ class Subscriber:
             directory = LogDirectory(customs.change_log) if customs.change_log else None
             context.rewrite = RowWork(self._step, directory) if self._step or directory else None
             context.rename, context.wiring = without_merging(customs), self._wiring
+            started, position = time.monotonic(), store.position()
             try:
                 with (
                     export_changes(context, directory, self._stop, self._end_connection) if directory else nullcontext()
                 ):
                     Supervisor(context, lease, export, self._until).run(self._disconnect)
             except Exception as error:
+                if position != self._position or time.monotonic() - started > _STEADY_S:
+                    self._failures, self._position = 0, position
                 with suppress(WalbeamError, psycopg.Error):
                     store.note_error(error)
                 raise

@@ -35,7 +35,7 @@ class Sequencer:
         self._early: dict[int, Batch] = {}
 
     def announce(self, numbers: Iterable[int]) -> None:
-        new = sorted(number for number in numbers if number >= self._announced)
+        new = sorted({number for number in numbers if number >= self._announced})  # a runner may repeat some
         if new:
             self.check_complete()
         if new != list(range(self._announced, self._announced + len(new))):
