@@ -69,7 +69,7 @@ def load(database, *tables, prepared=False):
                     for table in tables
                 )
                 connection.execute(f"begin; {changes} prepare transaction 'load'" if prepared else changes)
-                stopping = stop.wait(0.01)
+                stopping = stop.wait(0.2 if prepared else 0.01)
                 if prepared:
                     connection.execute(f"{'commit' if new % 5 else 'rollback'} prepared 'load'")
                 if stopping:
