@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import threading
@@ -25,6 +26,7 @@ from walbeam.options import (
 )
 
 _DEFAULTS = RunOptions()
+_LONGEST_STOP_S = 10.0  # stopping at any moment is safe, and the next run cleans up
 _ECHO_S = 0.5  # a wrapper may pass on a signal that this process has also had
 _option = partial(click.option, show_default=True)
 
@@ -129,7 +131,7 @@ def follow(subscription: Subscription, options: RunOptions, runner: str, spark_m
 
 
 def _stopper(stop: Callable[[], None]) -> Callable[[int, object], None]:
-    """A stop can wait for a server that does not answer, so a second Ctrl-C ends the wait."""
+    """A stop can wait for a server that does not answer, so a second Ctrl-C or a time limit ends the wait."""
     first: float | None = None
 
     def handle(number: int, _: object) -> None:
@@ -138,5 +140,8 @@ def _stopper(stop: Callable[[], None]) -> Callable[[int, object], None]:
         if number == signal.SIGINT and time.monotonic() - first > _ECHO_S:
             raise KeyboardInterrupt
         threading.Thread(target=stop).start()  # setting an event takes a lock, which the interrupted thread may hold
+        giving_up = threading.Timer(_LONGEST_STOP_S, os._exit, [0])
+        giving_up.daemon = True
+        giving_up.start()
 
     return handle
