@@ -18,9 +18,13 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
-def run_example(pair, name):
+def start_example(pair, name):
     arguments = (ROOT / "examples" / name, pair.source.dsn, pair.target.dsn, PUBLICATION, "now")
-    pair.walbeam(*arguments, program=(sys.executable,), env={"MASK_KEY": "key"})
+    return pair.walbeam.spawn(*arguments, program=(sys.executable,), env={"MASK_KEY": "key"})
+
+
+def run_example(pair, name):
+    start_example(pair, name).wait()
 
 
 def test_importing_walbeam_loads_nothing_heavy():
@@ -39,6 +43,18 @@ def test_mask_column(pair):
     run_example(pair, "mask_column.py")
     assert re.fullmatch("[0-9a-f]{32}", masked)
     assert pair.target.sql("select * from users") == [(masked, 3)]
+
+
+def test_a_first_run_that_is_cut_off_still_binds_later_runs_to_its_step(pair):
+    pair.create("create table users (email text primary key)")
+    pair.source.sql("insert into users values ('ann@example.org')")
+    with pair.source.connect() as unfinished:  # the slot waits for it
+        unfinished.execute("select pg_current_xact_id()")
+        first = start_example(pair, "mask_column.py")
+        first.wait_for(pair.source.slots)
+        first.kill()
+    assert "through the step mask_email" in pair.walbeam.sync("--name", "masked", expect=2).stderr
+    assert pair.target.count("users") == 0
 
 
 def test_map_schema(pair):

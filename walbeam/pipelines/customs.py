@@ -18,23 +18,33 @@ from walbeam.protocol.lsn import format_lsn
 log = logging.getLogger(__name__)
 
 
-def for_first_run(wanted: Customs, name: str) -> Customs:
-    if wanted.change_log is None:
-        return wanted
-    return replace(wanted, change_log_id=LogDirectory(wanted.change_log).create(name))
+def _completed(wanted: Customs, stored: Customs, name: str) -> Customs:
+    """What the run leaves out comes from the store. A step is code, so it cannot."""
+    if stored.step and not wanted.step:
+        raise PrerequisiteError(
+            f"The subscription {name} passes its rows through the step {stored.step}, and this run would let "
+            "them through unchanged. Start it from the Python program that has the step."
+        )
+    return Customs(
+        wanted.step, wanted.table_map or stored.table_map, wanted.change_log or stored.change_log, stored.change_log_id
+    )
+
+
+def _with_new_log(customs: Customs, name: str) -> Customs:
+    if customs.change_log is None:
+        return customs
+    return replace(customs, change_log_id=LogDirectory(customs.change_log).create(name))
+
+
+def for_first_run(wanted: Customs, store: Store) -> Customs:
+    """An earlier first run may have been cut off while it waited for its slot, and what it asked for still holds."""
+    earlier = store.find()
+    return _with_new_log(_completed(wanted, Customs.load(earlier.settings if earlier else {}), store.name), store.name)
 
 
 def for_later_run(wanted: Customs, store: Store) -> Customs:
-    """What the run leaves out comes from the store. A step is code, so it cannot."""
     stored = Customs.load(store.subscription().settings)
-    if stored.step and not wanted.step:
-        raise PrerequisiteError(
-            f"The subscription {store.name} passes its rows through the step {stored.step}, and this run would let "
-            "them through unchanged. Start it from the Python program that has the step."
-        )
-    customs = Customs(
-        wanted.step, wanted.table_map or stored.table_map, wanted.change_log or stored.change_log, stored.change_log_id
-    )
+    customs = _completed(wanted, stored, store.name)
     if customs.table_map != stored.table_map:
         for name in (TableName(row.schema_name, row.table_name) for row in store.tables()):
             if customs.rename(name) != stored.rename(name):
@@ -50,7 +60,7 @@ def for_later_run(wanted: Customs, store: Store) -> Customs:
                 "A change log cannot start while prepared transactions are open on the target, as it would lack them. "
                 "Run without --change-log until they have ended."
             )
-        customs = for_first_run(customs, store.name)
+        customs = _with_new_log(customs, store.name)
         position = format_lsn(store.position())
         log.warning("The change log starts at %s. `walbeam resync --all` adds the rows from before.", position)
     if customs.step and not stored.step:

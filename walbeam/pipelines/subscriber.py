@@ -168,7 +168,7 @@ class Subscriber:
                 customs = for_later_run(self._wanted, store)
                 resume(subscription, options, source, store)
             else:
-                customs = for_first_run(self._wanted, subscription.name)
+                customs = for_first_run(self._wanted, store)
                 rename, settings = without_merging(customs), customs.settings()
                 export = subscribe(subscription, options, source, store, rename, self._stop, settings=settings)
                 resources.callback(export.connection.close)
