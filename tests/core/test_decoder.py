@@ -44,7 +44,7 @@ def test_recorded_stream(database, protocol, binary):
     assert [run.sequence for run in runs] == list(range(len(runs)))
     kinds = {run.kind for run in runs}
     assert ({Kind.SEGMENT, Kind.FINISH} <= kinds) == (protocol > 1)
-    assert (Kind.RESOLVE in kinds) == (protocol > 2)
+    assert changes[-1][2][0] == number(0)  # the prepared one
     ends = [run.ending.end_lsn for run in runs if run.ending]
     assert ends == sorted(set(ends))
     assert ends[-1] <= parse_lsn(database.lsn())

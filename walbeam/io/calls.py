@@ -10,7 +10,7 @@ from walbeam.io.mapping import Mappings
 from walbeam.io.pipe import Call, command
 from walbeam.io.statements import Statement, Statements
 from walbeam.protocol.batches import Delete, InOrder, Insert, ProbeAbsent, Update
-from walbeam.protocol.changes import UNCHANGED, Change, Row, read_frames
+from walbeam.protocol.changes import UNCHANGED, Change, Row, read_changes
 from walbeam.protocol.messages import Truncate
 from walbeam.protocol.runs import Matching, Run, Table
 
@@ -61,7 +61,7 @@ class Calls:
 
     def for_operation(self, run: Run, operation: Delete | ProbeAbsent | Update | Insert | InOrder) -> Iterator[Call]:
         if isinstance(operation, InOrder):
-            for _, frame in read_frames(run.payload, run.tables, operation.start, operation.end):
+            for frame in read_changes(run.payload, run.tables, operation.start, operation.end):
                 if isinstance(frame, Change | Truncate):
                     yield self.for_change(run, frame)
             return

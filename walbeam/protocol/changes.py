@@ -1,4 +1,4 @@
-"""Reads a run's payload one change at a time, as objects. Values stay the bytes that the publisher sent."""
+"""Reads a run's payload one change at a time, as objects. Values stay the bytes that the publisher sent. Compiled."""
 
 from __future__ import annotations
 
@@ -56,16 +56,24 @@ def read_frames(
 ) -> Iterator[tuple[int, Frame]]:
     """Give each frame's offset and content."""
     for at, following in frames(payload, start, end):
-        kind = payload[at + 4]
-        if kind in _OPERATIONS:
-            try:
-                yield at, _change(payload, at + 4, following, tables)
-            except (struct.error, LookupError) as error:
-                raise ProtocolError("the publisher sent a truncated or malformed row change") from error
-        elif kind == _MARK:
-            yield at, Savepoint()
-        else:
-            yield at, messages.decode(payload[at + 4 : following])
+        yield at, _read_frame(payload, tables, at, following)
+
+
+def read_changes(payload: bytes, tables: dict[int, Table], start: int, end: int) -> Iterator[Frame]:
+    """Give the row changes and truncates alone, which is quicker."""
+    for at, following in frames(payload, start, end):
+        if payload[at + 4] not in b"BCX":
+            yield _read_frame(payload, tables, at, following)
+
+
+def _read_frame(payload: bytes, tables: dict[int, Table], at: int, following: int) -> Frame:
+    kind = payload[at + 4]
+    if kind not in _OPERATIONS:
+        return Savepoint() if kind == _MARK else messages.decode(payload[at + 4 : following])
+    try:
+        return _change(payload, at + 4, following, tables)
+    except (struct.error, LookupError) as error:
+        raise ProtocolError("the publisher sent a truncated or malformed row change") from error
 
 
 def _change(payload: bytes, at: int, end: int, tables: dict[int, Table]) -> Change:

@@ -27,7 +27,11 @@ _LEGAL: dict[type, set[int]] = {
     messages.Begin: {IDLE},
     messages.Commit: {SINGLE},  # the scanner takes all others
     messages.BeginPrepare: {IDLE},
-    messages.Prepare: {SINGLE, IDLE},  # some servers send no Begin Prepare if the transaction only locked rows
+    messages.Prepare: {
+        ORDINARY,
+        SINGLE,
+        IDLE,
+    },  # some servers send no Begin Prepare if the transaction only locked rows
     messages.CommitPrepared: {IDLE},
     messages.RollbackPrepared: {IDLE},
     messages.StreamStart: {IDLE},
@@ -65,6 +69,7 @@ class RunCutter:
         self._sequence = 0
         self._sent_lsn = position
         self._halt_when_clear = False
+        self._preparing = False  # the open transaction began as a prepared one
         self._clear_lsn = END_OF_LOG
         self._definitions: dict[int, bytes] = {}
         self._tables: dict[int, Table] = {}
@@ -97,7 +102,7 @@ class RunCutter:
     def halt_when_clear(self) -> None:
         """Halt at the first position that no prepared transaction spans."""
         self._halt_when_clear = True
-        if not self.prepared and self.scanner.state != SINGLE:
+        if not self.prepared and not self._preparing:
             self._clear_lsn = min(self._clear_lsn, self.position)
             self.halt_at(self.scanner.halt_lsn)
 
@@ -122,6 +127,9 @@ class RunCutter:
                 message = messages.decode(data, self.scanner.state == SEGMENT)
                 if self._is_past_halt(message):
                     return at
+                if after_decision := self._merge_decision(message, wire, following, end):
+                    at = after_decision
+                    continue
                 self._take(message, data)
                 if isinstance(message, messages.Begin):
                     continue
@@ -194,8 +202,7 @@ class RunCutter:
             case messages.Begin():
                 self.flush()
             case messages.BeginPrepare(finish_lsn, _, xid):
-                self.flush()
-                self._open(SINGLE, xid, finish_lsn)
+                self._begin_prepare(xid, finish_lsn, message.time)
             case messages.StreamStart():
                 self._start_segment(message)
             case messages.StreamStop():
@@ -204,6 +211,43 @@ class RunCutter:
                 self._abort(message)
             case Ending():
                 self._end(message)
+
+    def _begin_prepare(self, xid: int, lsn: int, time: int) -> None:
+        """It joins the block for now, in case its decision comes right after it."""
+        scanner = self.scanner
+        usual = xid not in self.prepared and lsn != scanner.skip_lsn and lsn >= max(self.position, scanner.end_lsn)
+        if not (usual and self._scan(struct.pack(">cQqI", b"B", lsn, time, xid))):
+            self.flush()
+            self._open(SINGLE, xid, lsn)
+        self._preparing = True
+
+    def _merge_decision(self, prepare: messages.Message, wire: bytearray, at: int, end: int) -> int:
+        """If the next message commits or rolls back what was just prepared, nobody could see it prepared on the target.
+
+        Then it is an ordinary transaction, which saves four commits. Give where that message ends, or else 0.
+        """
+        if not isinstance(prepare, messages.Prepare) or self.scanner.state != ORDINARY:
+            return 0
+        following = at + 1 + int.from_bytes(wire[at + 1 : at + 5])
+        head = wire[at : min(at + HEADER + 1, following, end)]
+        if following > end or len(head) <= HEADER or (head[0], head[5]) != tuple(b"dw") or head[-1] not in b"Kr":
+            return 0
+        decision, scanner = messages.decode(bytes(wire[at + HEADER : following])), self.scanner
+        if not isinstance(decision, Ending) or decision.xid != prepare.xid or decision.lsn >= scanner.halt_lsn:
+            return 0
+        if isinstance(decision, messages.RollbackPrepared):
+            scanner.drop_changes()
+        if not (
+            self._preparing and self._scan(struct.pack(">cxQQq", b"C", prepare.lsn, decision.end_lsn, decision.time))
+        ):
+            raise ProtocolError("the publisher sent a Prepare that does not fit its transaction")
+        self._preparing = False
+        return following
+
+    def _scan(self, message: bytes) -> bool:
+        """Have the scanner take a message that was not on the wire. Tell whether it did."""
+        wire = bytearray(struct.pack(">cIc24x", b"d", HEADER - 1 + len(message), b"w") + message)
+        return self.scanner.scan(wire, 0, len(wire)) > 0
 
     def _open(self, state: int, xid: int, finish_lsn: int) -> None:
         scanner = self.scanner
@@ -262,8 +306,9 @@ class RunCutter:
 
     def _end(self, ending: Ending) -> None:
         scanner = self.scanner
-        if scanner.state == IDLE:
+        if scanner.state != SINGLE:
             self.flush()
+        self._preparing = False
         facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
         resolves = isinstance(ending, messages.CommitPrepared | messages.RollbackPrepared)
         scanner.has_skipped |= facts["skipped"] and not resolves
