@@ -104,6 +104,15 @@ def keyed(count: int, columns: str, key: str, value: Callable[[str], str]) -> di
     return {"schema": schema, "load": [each(count, transaction)], "changes": 2 * count}
 
 
+def prepares(count: int, overlap: int) -> Iterator[str]:
+    """Each transaction commits once `overlap` more have been prepared."""
+    for number in range(1, count + overlap + 1):
+        if number <= count:
+            yield f"begin; insert into events values ({event(str(number))}); prepare transaction '{number}'"
+        if number > overlap:
+            yield f"commit prepared '{number - overlap}'"
+
+
 def headline(n: Scaled) -> Iterator[Workload]:
     usual = (NATIVE, WALBEAM, SPARK, FLOORS)
     extended = (*usual, STEP, CHANGE_LOG)
@@ -227,17 +236,12 @@ def circumstances(n: Scaled) -> Iterator[Workload]:
         alter table events enable replica trigger pass"""
     usual = mixed(n(100_000), n(100_000))
     yield workload("row-by-row", "Row by row, because of a replica trigger", target_only=trigger, **usual)
-    count = n(7_000)
-    load = [
-        statement
-        for number in range(1, count + 1)
-        for statement in (
-            f"begin; insert into events values ({event(str(number))}); prepare transaction '{number}'",
-            f"commit prepared '{number}'",
-        )
-    ]
-    two_phase = {"walbeam_options": ("--two-phase",), "native_options": {"two_phase": "true"}}
-    yield workload("two-phase", "Two-phase commits", schema=EVENTS, load=load, changes=count, **two_phase)
+    two_phase = {"walbeam_options": ("--two-phase",), "native_options": {"two_phase": "true"}, "schema": EVENTS}
+    for name, title, count, overlap in (
+        ("two-phase", "Two-phase commits, one at a time", n(7_000), 0),
+        ("two-phase-overlap", "Two-phase commits that overlap", n(2_000), 1),
+    ):
+        yield workload(name, title, load=list(prepares(count, overlap)), changes=count, **two_phase)
     yield workload("far-publisher", "Round trips of 20 ms to the publisher", source_round_trip=0.020, **usual)
     count = n(100_000)
     yield Workload(
@@ -247,6 +251,20 @@ def circumstances(n: Scaled) -> Iterator[Workload]:
         variants=(ONE_WRITER, FOUR_WRITERS),
         target_round_trip=0.005,
         **mixed(count, n(200_000)),
+    )
+    waiting = """
+        create function stored(id bigint) returns bool language plpgsql
+            as 'begin if id % 50 = 0 then perform pg_catalog.pg_sleep(0.001); end if; return true; end';
+        alter table events add check (stored(id))"""
+    yield Workload(
+        "slow-target",
+        f"{count:,} single-row inserts into a target that waits 1 ms for every 50 rows",
+        group="writers",
+        variants=(ONE_WRITER, FOUR_WRITERS),
+        schema=EVENTS,
+        target_only=waiting,
+        load=[each(count, f"insert into events values ({event()})")],
+        changes=count,
     )
 
 

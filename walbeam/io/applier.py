@@ -3,10 +3,10 @@
 Who waits for whom, and why each wait ends:
 
 - Every commit, prepare and abort gets a *turn*, in the order of submission, and is done only in its turn.
-- A batch starts after the earlier turns whose rows it may touch: all of them, unless it is a block whose footprint shows
-  otherwise. Each writer takes its batches in order. So these waits point only backwards, and cannot form a cycle.
-- A row lock on the target can point forwards: a writer may wait for a streamed transaction whose end comes later, or for
-  a later block. The server cannot see that cycle. `Watchdog` does, and the stream restarts without the overlap.
+- A batch starts after the earlier turns whose rows it may touch: all of them, unless it is a block whose footprint
+  shows otherwise. Each writer takes its batches in order. So these waits point only backwards, and form no cycle.
+- A row lock on the target can point forwards: a writer may wait for a streamed transaction whose end comes later, or
+  for a later block. The server cannot see that cycle. `Watchdog` does, and the stream restarts without the overlap.
 """
 
 from __future__ import annotations
@@ -87,7 +87,7 @@ class Applier:
         self._counts: Counter[str] = Counter()  # stored with the next commit
 
     def start(self) -> None:
-        """The first writer connects while the first run is still being read. The others connect when they are needed."""
+        """The first writer connects while the first run is being read. The others connect when they are needed."""
         self._open(self.lanes[0])
 
     def submit(self, batch: Batch, done: Callable[[], None] = lambda: None) -> None:

@@ -123,8 +123,8 @@ def clear_target(writer: Connection, name: str, oid: int, target: TargetTable, e
             removed = writer.run(f"DELETE FROM {target.only_sql} WHERE xmin IN (SELECT xid::xid {ranges})", name, oid)
             if removed != written and (removed > written or writer.rows(f"SELECT FROM {target.only_sql} LIMIT 1")):
                 raise RefusedError(
-                    f"The rows of an unfinished copy of {target.name} have been changed on the target, so they cannot be "
-                    f"told from others. Run `walbeam resync {target.name}`, which empties the table."
+                    f"The rows of an unfinished copy of {target.name} have been changed on the target, so they cannot "
+                    f"be told from others. Run `walbeam resync {target.name}`, which empties the table."
                 )
         writer.run(f"DELETE {ranges}", name, oid)
 

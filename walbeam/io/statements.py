@@ -104,7 +104,8 @@ class Statements:
             return "", f"{rows} v", f"{self._joins_key()} AND NOT {self._foreign}", types
         # Equal rows are numbered on both sides, so each change gets one of its own. A FULL JOIN is never a nested loop.
         numbered = "SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM"
-        start = f"""WITH wanted AS MATERIALIZED (SELECT *, {self._image(lambda place: f"k{place}")} AS image FROM {rows} v),
+        image = self._image(lambda place: f"k{place}")
+        start = f"""WITH wanted AS MATERIALIZED (SELECT *, {image} AS image FROM {rows} v),
             pairs AS MATERIALIZED (
                 SELECT *, w.twin IS NOT NULL AS wanted FROM ({numbered} wanted) w
                 FULL JOIN ({numbered} ({self._candidates()}) c) f USING (image, twin)) """

@@ -78,7 +78,8 @@ class Stream:
         self.plan = plan
         self.spill_prefix = f"{plan.spill_folder}/{secrets.token_hex(6)}"
         self.confirm_limit = END_OF_LOG
-        self.backlog = Backlog()
+        self.writers = plan.options.writers if plan.cautions.several_writers else 1
+        self.backlog = Backlog(self.writers)
         self.backends: list[int] = []  # on the target; known once the stream is closed
         self._failure: BaseException | None = None
         self._read_error: BaseException | None = None  # later in the stream than any failure
@@ -97,7 +98,6 @@ class Stream:
         binary = plan.allow_binary and plan.cautions.binary
         mappings = Mappings(catalog, plan.subscribed, plan.published, base_types(source), plan.rename, binary)
         self.binary = mappings.binary
-        self.writers = options.writers if plan.cautions.several_writers else 1
         destination = Destination(
             subscription.target, subscription.name, plan.slot, plan.owner, mappings, options.action_for
         )

@@ -50,7 +50,7 @@ def open_transport(connection: Connection) -> Transport:
 
 
 def take_notice(wire: bytearray) -> bytes | None:
-    """Remove a message other than CopyData from the start of the wire, and give its type. Raise it if it is an error."""
+    """Remove a message other than CopyData from the start of the wire, and give its type. Raise an error message."""
     end = max(5, 1 + int.from_bytes(wire[1:5]))
     if len(wire) < end or wire[0] == ord("d"):
         return None
