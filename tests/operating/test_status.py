@@ -85,6 +85,21 @@ def test_status_shows_a_copy_and_a_failed_one_and_a_watch_ends_quietly(pair):
     run.stop(signal.SIGINT)
 
 
+def test_a_run_that_waits_for_the_publisher_is_retrying_and_does_not_undo_a_drop(pair, make_proxy):
+    pair.create("create table t (id int primary key)")
+    proxy = make_proxy(pair.source)
+    run = pair.walbeam.start(env={"WALBEAM_SOURCE": proxy.dsn})
+    pair.wait_streaming()
+    proxy.refuse()
+    status = status_when(pair, lambda status: "Cannot connect to the publisher" in (status["last_error"] or ""))
+    assert (status["state"], status["running"]) == ("retrying", False)
+    assert "`walbeam run` waits for a server" in pair.walbeam("status").stdout
+    pair.walbeam("drop")
+    proxy.resume()
+    assert "has been dropped" in run.wait(expect=2).stderr
+    assert pair.source.slots() == []
+
+
 def test_status_and_help_import_nothing_heavy(pair):
     pair.create("create table t (id int primary key)")
     pair.walbeam.sync()

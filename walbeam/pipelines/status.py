@@ -14,6 +14,7 @@ from walbeam.errors import PrerequisiteError, WalbeamError
 from walbeam.io import slots
 from walbeam.io.connections import connect, describe
 from walbeam.io.lease import is_running
+from walbeam.io.presence import is_waiting
 from walbeam.io.store import DeferredStep, Progress, Store, StoredSubscription, StoredTable, TableState, sync_slot_name
 from walbeam.options import Conflict, Subscription
 from walbeam.protocol.lsn import format_lsn
@@ -92,6 +93,7 @@ def read_status(subscription: Subscription) -> Status:
         store = Store(target, subscription.name)
         stored = store.subscription()
         running = is_running(target, stored.name)
+        idle_state = State.RETRYING if is_waiting(target, stored.name) else State.STOPPED
         tables = [row for row in store.tables() if row.published]
         counters, steps = store.counters(), store.deferred_steps()
         progress = store.progress() or Progress(stored.name, stored.name, 0, 0, None, 0, 0)  # the slot is being made
@@ -101,7 +103,7 @@ def read_status(subscription: Subscription) -> Status:
     return Status(
         name=stored.name,
         publications=stored.publications,
-        state=_state(stored, tables, steps, progress) if running else State.STOPPED,
+        state=_state(stored, tables, steps, progress) if running else idle_state,
         running=running,
         process=activity.get("process"),
         streaming=activity.get("streaming"),

@@ -18,6 +18,7 @@ from walbeam.io.connections import SILENCE_LIMIT_S, Interrupted, connect, descri
 from walbeam.io.customs import Customs, parse_table_map
 from walbeam.io.lease import Lease
 from walbeam.io.log_directory import LogDirectory
+from walbeam.io.presence import Presence
 from walbeam.io.store import Store
 from walbeam.options import RunOptions, Subscription
 from walbeam.pipelines.change_log import export_changes
@@ -38,11 +39,6 @@ __all__ = ["Subscriber", "open_engine"]
 
 _ATTEMPTS_WITH_UNTIL = 30  # about two minutes
 _STEADY_S = 10.0  # a connection that lasts this long ends a series of failures, as progress does
-
-
-def _log_attempt(state: tenacity.RetryCallState) -> None:
-    if error := state.outcome and state.outcome.exception():
-        log_retry(error, state.upcoming_sleep)
 
 
 def _checked_name(step: Step) -> str:
@@ -96,6 +92,7 @@ class Subscriber:
         self._stop = threading.Event()
         self._disconnect = threading.Event()  # ends the present connection's work
         self._wake = threading.Event()
+        self._presence = Presence(subscription)
         self._has_connected = False
         self._failures = 0  # in a row
         self._position = 0  # at the last connecting
@@ -110,11 +107,11 @@ class Subscriber:
             wait=lambda _: min(retry_delay(self._failures - 1), 5.0),
             stop=self._gives_up,
             sleep=tenacity.sleep_using_event(self._stop),
-            before_sleep=_log_attempt,
+            before_sleep=self._report_failure,
             reraise=True,
         )
         try:
-            with _open(self._runner) as self._engine:
+            with _open(self._runner) as self._engine, closing(self._presence):
                 attempts(self._run_connected, self._engine)
         except (WalbeamError, psycopg.Error) as error:
             if self._stop.is_set() and is_transient(error):
@@ -141,6 +138,11 @@ class Subscriber:
     def _count_failure(self, state: tenacity.RetryCallState) -> None:
         self._failures += 1
 
+    def _report_failure(self, state: tenacity.RetryCallState) -> None:
+        if error := state.outcome and state.outcome.exception():
+            log_retry(error, state.upcoming_sleep)
+            self._presence.show(error)
+
     def _gives_up(self, state: tenacity.RetryCallState) -> bool:
         return self._stop.is_set() or (self._options.until is not None and self._failures >= _ATTEMPTS_WITH_UNTIL)
 
@@ -160,6 +162,7 @@ class Subscriber:
             if self._until_now and self._until is None:
                 self._until = slots.now_lsn(source)
             lease = resources.enter_context(closing(Lease(subscription.target, subscription.name, self._stop)))
+            self._presence.close()
             root = spill.spill_root(options.spill_dir)
             spill.check_root(root)
             engine.check_shared(root)
@@ -167,6 +170,11 @@ class Subscriber:
             if store.find() and store.progress():
                 customs = for_later_run(self._wanted, store)
                 resume(subscription, options, source, store)
+            elif self._has_connected:
+                raise PrerequisiteError(
+                    f"The subscription {store.name} has been dropped while this run waited, or --target now leads to "
+                    "another database. Run again to subscribe anew."
+                )
             else:
                 customs = for_first_run(self._wanted, store)
                 rename, settings = without_merging(customs), customs.settings()
