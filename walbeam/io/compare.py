@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import psycopg
 
 from walbeam.io.connections import Connection, Side, connect, describe, is_transient, literal
-from walbeam.io.copy import enter_snapshot
+from walbeam.io.copy import enter_snapshot, in_range
 from walbeam.io.publications import PublishedTable, row_filter
 from walbeam.options import Subscription
 
@@ -104,11 +104,8 @@ class Reader:
 
     def digest(self, part: Range) -> Digest:
         pair = self._job.pairs[part.pair]
-        scan, condition = pair.scans[self._side], "true"
-        if part.number > 0:
-            condition += f" AND t.ctid >= '({scan.pages * part.number // scan.ranges},0)'"
-        if part.number < scan.ranges - 1:
-            condition += f" AND t.ctid < '({scan.pages * (part.number + 1) // scan.ranges},0)'"
+        scan = pair.scans[self._side]
+        condition = in_range(part.number, scan.ranges, scan.pages)
         try:
             ((rows, total),) = self._select(pair, f"count(*), sum({scan.row_hash})", condition)
         except psycopg.Error as error:

@@ -90,6 +90,17 @@ def measure(source: Connection, tables: Iterable[PublishedTable]) -> dict[int, t
     return {oid: (pages, int(pages * density)) for oid, pages, density in rows}
 
 
+def count_ranges(pages: Iterable[int]) -> int:
+    return min(MAX_RANGES, max(1, round(sum(pages) / RANGE_PAGES)))
+
+
+def in_range(number: int, ranges: int, pages: int) -> str:
+    """An SQL condition. The last range has no end, so `pages` need not be exact."""
+    bounds = [f"ctid >= '({pages * number // ranges},0)'"] if number > 0 else []
+    bounds += [f"ctid < '({pages * (number + 1) // ranges},0)'"] if number < ranges - 1 else []
+    return " AND ".join(bounds) or "true"
+
+
 def plan_copy(
     table: PublishedTable,
     attempt: int,
@@ -100,9 +111,8 @@ def plan_copy(
     pairs = zip(table.columns, target.columns_named(column.name for column in table.columns), strict=True)
     binary = all(copies_in_binary(base_types.get(sent.type_oid, sent.type_oid), stored.form) for sent, stored in pairs)
     pages = [sizes[leaf][0] for leaf in table.leaves]
-    ranges = min(MAX_RANGES, max(1, round(sum(pages) / RANGE_PAGES)))
     # Triggers may depend on the order of the rows, and what they write elsewhere could not be undone.
-    ranges = 1 if target.reacts else ranges
+    ranges = 1 if target.reacts else count_ranges(pages)
     rows = sum(sizes[leaf][1] for leaf in table.leaves)
     return TableCopy(table, attempt, target.sql, binary and bool(table.columns), max(pages, default=0), ranges, rows)
 
@@ -207,10 +217,7 @@ class RangeCopier:
         return row_filter(source, table)
 
     def _copy_range(self, copy: TableCopy, number: int, condition: str, target: Connection) -> int:
-        if number > 0:
-            condition += f" AND ctid >= '({copy.pages * number // copy.ranges},0)'"
-        if number < copy.ranges - 1:
-            condition += f" AND ctid < '({copy.pages * (number + 1) // copy.ranges},0)'"
+        condition += f" AND {in_range(number, copy.ranges, copy.pages)}"
         columns = ", ".join(quote(column.name) for column in copy.table.columns)
         form = f"(FORMAT {'binary' if copy.binary else 'text'})"
         chunks = self._read(f"COPY (SELECT {columns} FROM {copy.table.sql} WHERE {condition}) TO STDOUT {form}")

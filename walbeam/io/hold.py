@@ -8,12 +8,11 @@ with a lock of its own once its leader obeys.
 from __future__ import annotations
 
 import time
-import zlib
 from contextlib import ExitStack
 
 from walbeam.errors import WalbeamError
 from walbeam.io.connections import SILENCE_LIMIT_S, Connection, connect
-from walbeam.io.lease import is_running
+from walbeam.io.lease import is_running, lock_key
 from walbeam.options import Subscription
 from walbeam.protocol.lsn import format_lsn, parse_lsn
 
@@ -28,10 +27,6 @@ _REQUESTED = """
         AND a.datname = current_database() AND starts_with(application_name, $3)"""
 
 
-def _key(name: str) -> int:
-    return zlib.crc32(name.encode()) >> 1
-
-
 class Hold:
     """One at a time for a subscription. It lapses unless `renew` is called often, and the next call then fails."""
 
@@ -44,7 +39,7 @@ class Hold:
             self._connection.configure({"idle_session_timeout": f"{LAPSES_AFTER_S}s"})
             self.renew()
             while not self._connection.value(
-                "SELECT pg_try_advisory_lock($1::int, $2::int)", _REQUEST, _key(self._name)
+                "SELECT pg_try_advisory_lock($1::int, $2::int)", _REQUEST, lock_key(self._name)
             ):
                 time.sleep(POLL_S)
             self._await_answer()
@@ -60,7 +55,9 @@ class Hold:
     def _await_answer(self) -> None:
         """A run that starts later sees the request before it applies anything."""
         deadline = time.monotonic() + SILENCE_LIMIT_S
-        while is_running(self._connection, self._name) and self._connection.value(_IS_FREE, _ANSWER, _key(self._name)):
+        while is_running(self._connection, self._name) and self._connection.value(
+            _IS_FREE, _ANSWER, lock_key(self._name)
+        ):
             if time.monotonic() > deadline:
                 raise WalbeamError(
                     f"The running `walbeam run` has not responded for {SILENCE_LIMIT_S:.0f} s. Look at its log, or "
@@ -75,7 +72,7 @@ class HoldWatch:
     def __init__(self, connection: Connection, name: str) -> None:
         self.answered = False
         self._connection = connection
-        self._key = _key(name)
+        self._key = lock_key(name)
 
     def requested(self) -> int | None:
         """The LSN that the leader must stay below."""

@@ -34,12 +34,13 @@ class AlreadyRunning(PrerequisiteError):
     pass
 
 
-def _key(name: str) -> int:
+def lock_key(name: str) -> int:
+    """The second half of the key of a subscription's advisory locks."""
     return zlib.crc32(name.encode()) >> 1
 
 
 def is_running(connection: Connection, name: str) -> bool:
-    return bool(connection.rows(f"SELECT {_HOLDERS}", _LEASE, _key(name)))
+    return bool(connection.rows(f"SELECT {_HOLDERS}", _LEASE, lock_key(name)))
 
 
 class Lease:
@@ -76,10 +77,10 @@ class Lease:
 
 def _acquire(connection: Connection, name: str, stop: threading.Event) -> None:
     signs_of_life = set()
-    while not connection.value("SELECT pg_try_advisory_lock($1::int, $2::int)", _LEASE, _key(name)):
+    while not connection.value("SELECT pg_try_advisory_lock($1::int, $2::int)", _LEASE, lock_key(name)):
         quiet = "state = 'idle' AND state_change < clock_timestamp() - make_interval(secs => $3)"
         query = f"SELECT pid, state_change, {quiet} {_HOLDERS}"
-        for pid, last_seen, frozen in connection.rows(query, _LEASE, _key(name), FROZEN_AFTER_S):
+        for pid, last_seen, frozen in connection.rows(query, _LEASE, lock_key(name), FROZEN_AFTER_S):
             signs_of_life.add((pid, last_seen) if last_seen else (pid, int(time.monotonic())))
             if frozen:
                 log.warning("Taking over from a walbeam process that has stopped responding.")
@@ -95,13 +96,13 @@ def _acquire(connection: Connection, name: str, stop: threading.Event) -> None:
 
 def enlist(connection: Connection, name: str) -> None:
     """For a connection that writes under the lease: the next holder ends it, and a crash loses none of its commits."""
-    connection.run("SELECT pg_advisory_lock_shared($1::int, $2::int)", _SESSION, _key(name))
+    connection.run("SELECT pg_advisory_lock_shared($1::int, $2::int)", _SESSION, lock_key(name))
     connection.run(_DURABLE)
 
 
 def end_sessions(connection: Connection, name: str) -> None:
     """End the subscription's other enlisted connections, and wait until they have rolled back."""
-    end_backends(connection, [pid for (pid,) in connection.rows(f"SELECT pid {_HOLDERS}", _SESSION, _key(name))])
+    end_backends(connection, [pid for (pid,) in connection.rows(f"SELECT pid {_HOLDERS}", _SESSION, lock_key(name))])
 
 
 def end_backends(connection: Connection, pids: list[int]) -> None:

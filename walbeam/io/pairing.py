@@ -10,7 +10,7 @@ from walbeam.io.canonical import Dialects, row_text
 from walbeam.io.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.compare import SIDES, Outcome, Scan, TablePair
 from walbeam.io.connections import Connection
-from walbeam.io.copy import MAX_RANGES, RANGE_PAGES, measure
+from walbeam.io.copy import count_ranges, measure
 from walbeam.io.publications import PublishedTable
 from walbeam.io.store import StoredTable, TableState
 
@@ -29,7 +29,7 @@ def why_not_ready(table: PublishedTable, row: StoredTable | None) -> str | None:
         return "it is to be copied again"
     if row.state != TableState.READY:
         return f"its state is {row.state}"
-    if not row.published or row.selection != table.selection or not set(row.membership) & set(table.membership):
+    if table.gap_since(row):
         return f"it is published on other terms than when it was copied; run `walbeam resync {table.label}`"
     return None
 
@@ -85,8 +85,7 @@ class Pairing:
             row, key_text = (row_text(spelled[name][side] for name in names) for names in (columns, key or columns))
             row_hash, key_hash = (self._dialects.hash_sql(text, self._seed) for text in (row, key_text))
             pages = [self._sizes[side][oid][0] for oid in described.family]
-            ranges = min(MAX_RANGES, max(1, round(sum(pages) / RANGE_PAGES)))
-            scans[SIDES[side]] = Scan(described.only_sql, row_hash, key_hash, key_text, max(pages), ranges)
+            scans[SIDES[side]] = Scan(described.only_sql, row_hash, key_hash, key_text, max(pages), count_ranges(pages))
         return TablePair(table, key, self._dialects.zone_for(columns.values()), scans)
 
 

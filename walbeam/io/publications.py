@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from walbeam.errors import PrerequisiteError
 from walbeam.io.connections import Connection, quote
-from walbeam.io.store import SCHEMA
+from walbeam.io.store import SCHEMA, StoredTable
 from walbeam.io.types import BASE_TYPES, ENUM
 
 _PUBLISHABLE = "c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384"
@@ -50,6 +50,12 @@ class PublishedTable:
     def sql(self) -> str:
         """For a FROM clause. Inheritance children are tables of their own."""
         return ("" if self.partitioned else "ONLY ") + quote(self.schema, self.name)
+
+    def gap_since(self, row: StoredTable, switching: bool = False) -> str | None:
+        """Why changes may have been missed. `switching` to other publications leaves no gap in itself."""
+        if not row.published or not (switching or set(row.membership) & set(self.membership)):
+            return "has been out of the publication, or its row filter or column list was changed"
+        return "has another row filter or column list now" if row.selection != self.selection else None
 
 
 class _Class(NamedTuple):

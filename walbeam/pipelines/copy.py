@@ -93,7 +93,7 @@ class CopyRound:
             oid = row.source_oid
             try:
                 table = published.get(oid)
-                if table is None or table.selection != row.selection or not set(table.membership) & set(row.membership):
+                if table is None or table.gap_since(row):
                     raise TransientError("its publication has just changed")
                 if name not in targets:
                     raise uncreated.get(oid) or missing_table(name)

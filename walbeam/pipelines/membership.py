@@ -28,12 +28,6 @@ def _terms(table: PublishedTable) -> dict[str, Any]:
     return {"membership": list(table.membership), "selection": table.selection}
 
 
-def _gap(row: StoredTable, table: PublishedTable, switching: bool) -> str | None:
-    if not row.published or not (switching or set(row.membership) & set(table.membership)):
-        return "has been out of the publication, or its row filter or column list was changed"
-    return "has another row filter or column list now" if row.selection != table.selection else None
-
-
 class Successors:
     """Finds the published tables that would write to a stored table's rows: by its name, or as its root or leaves."""
 
@@ -78,7 +72,7 @@ def reconcile(
                     log.info("%s is no longer published. Its rows stay.", row.label)
                     store.update_tables([row.source_oid], published=False)
                     store.void_copies([row.source_oid])
-            elif (gap := _gap(row, table, switching)) and not row.resync and row.state not in UNCOPIED:
+            elif (gap := table.gap_since(row, switching)) and not row.resync and row.state not in UNCOPIED:
                 gaps[row.label] = gap
             else:
                 _follow(store, row, table, rename, restart_copy=gap is not None)
