@@ -109,16 +109,19 @@ def with_subscription(needs_source: bool = True) -> Decorator:
     return decorate
 
 
+runner_option = click.option(
+    "--runner",
+    type=click.Choice(["direct", "spark"], case_sensitive=False),
+    default="direct",
+    show_default=True,
+    help="What runs the pipeline.",
+)
+
+
 def with_runner(command: Command) -> Command:
     """Give the command the keywords `runner` and `spark_master`."""
 
-    @click.option(
-        "--runner",
-        type=click.Choice(["direct", "spark"], case_sensitive=False),
-        default="direct",
-        show_default=True,
-        help="What runs the pipeline.",
-    )
+    @runner_option
     @click.option("--spark-master", metavar="URL", help="A Spark cluster. Without it, Spark runs locally.")
     @functools.wraps(command)
     def wrapper(*arguments: Any, runner: str, spark_master: str | None, **rest: Any) -> None:

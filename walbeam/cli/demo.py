@@ -7,15 +7,11 @@ from contextlib import closing
 
 import click
 
+from walbeam.cli.common import runner_option
+
 
 @click.command(epilog="Example: walbeam demo --runner spark")
-@click.option(
-    "--runner",
-    type=click.Choice(["direct", "spark"], case_sensitive=False),
-    default="direct",
-    show_default=True,
-    help="What runs the pipeline.",
-)
+@runner_option
 def demo(runner: str) -> None:
     """Replicate a live load between two throw-away servers.
 
