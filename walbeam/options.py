@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from enum import StrEnum
 from typing import TypeVar
 
 from walbeam.errors import PrerequisiteError
+from walbeam.protocol.lsn import parse_lsn
 
 MAX_CONNECTIONS_OF_A_KIND = 64
 Choice = TypeVar("Choice", bound=StrEnum)
@@ -80,6 +82,16 @@ def parse_size(text: str) -> int:
     return int(float(parts[1]) * 1024 ** " kmgt".index((parts[2] or " ").lower()))
 
 
+def parse_until(text: str) -> str:
+    spelling = text.strip().lower()
+    try:
+        if spelling != "now":
+            parse_lsn(spelling)
+    except PrerequisiteError:
+        raise PrerequisiteError(f"--until takes `now` or an LSN such as 0/16B3748, not {text!r}.") from None
+    return spelling
+
+
 def split_list(values: Iterable[str], separator: str = ",") -> list[str]:
     """Flatten values that may each be a list themselves. Double quotes protect a separator."""
     items = (item.strip() for value in values for item in re.findall(f'(?:"[^"]*"|[^{separator}])+', value))
@@ -142,6 +154,13 @@ class RunOptions:
         object.__setattr__(self, "streaming", parse_streaming(str(self.streaming)))
         object.__setattr__(self, "origin", self.origin and parse_choice(Origin, self.origin))
         object.__setattr__(self, "on_conflict", parse_conflict_rules(map("=".join, self.on_conflict.items())))
+        object.__setattr__(self, "spill_after", parse_size(str(self.spill_after)))
+        object.__setattr__(self, "until", None if self.until is None else parse_until(str(self.until)))
+        for name in ("spill_dir", "change_log"):
+            if (path := getattr(self, name)) is not None:
+                if not os.fspath(path).strip():  # as from a variable that is not set
+                    raise PrerequisiteError(f"--{name.replace('_', '-')} is empty. Give it a directory.")
+                object.__setattr__(self, name, os.fspath(path))
         for name, least in (("max_parallel_workers", 0), ("writers", 1), ("max_sync_workers", 1)):
             if not least <= getattr(self, name) <= MAX_CONNECTIONS_OF_A_KIND:
                 flag = name.replace("_", "-")

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import walbeam
-from tests.library.support import ROOT, TOASTED, read_log, sync
+from tests.library.support import ROOT, TOASTED, read_log, subscriber, sync
 from tests.support.pair import PUBLICATION
 
 CUSTOMERS = "create table customers (id int primary key, email text)"
@@ -32,6 +32,18 @@ def test_importing_walbeam_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
     assert all(getattr(walbeam, name) for name in walbeam.__all__)
     assert not hasattr(walbeam, "Subscribr")
+
+
+def test_a_subscriber_takes_paths_and_sizes_and_can_run_again(pair, tmp_path):
+    pair.create(CUSTOMERS)
+    again = subscriber(pair, until=" Now", streaming="on", spill_after="1kB", spill_dir=tmp_path / "spill")
+    again.run()
+    pair.source.sql("insert into customers select generate_series(1, 3000)")
+    again.run()
+    pair.assert_equal()
+    assert not list((tmp_path / "spill").iterdir())
+    with pytest.raises(walbeam.PrerequisiteError, match="not a NoneType"):
+        sync(pair, None)
 
 
 def test_mask_column(pair):

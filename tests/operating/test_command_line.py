@@ -134,7 +134,8 @@ def test_bad_input_gets_the_cause_and_the_fix_and_leaves_no_slot(pair):
             (["--publication", "typo"], "no publication named typo. It has: pub"),
             (["--writer", "2"], "Did you mean.*--writers"),
             (["--writers", "0"], "--writers must be from 1"),
-            (["--until", "soon"], "soon"),
+            (["--until", "soon"], "`now` or an LSN .* not 'soon'"),
+            (["--spill-dir", ""], "--spill-dir is empty"),
             (["--spill-after", "lots"], "like 64kB"),
             (["--name", "my shop"], "letters, digits and underscores"),
         ]

@@ -58,7 +58,9 @@ def _open(runner: str | SparkSession | Engine) -> AbstractContextManager[Engine]
         return open_engine(runner.strip().lower())
     if hasattr(runner, "check_shared"):
         return nullcontext(cast(Engine, runner))
-    return open_engine("spark", session=runner)
+    if hasattr(runner, "createDataFrame"):
+        return open_engine("spark", session=runner)
+    raise PrerequisiteError(f'The runner must be "direct", "spark" or a SparkSession, not a {type(runner).__name__}.')
 
 
 class Subscriber:
@@ -87,7 +89,7 @@ class Subscriber:
         self._wanted = Customs(
             None if step is None else _checked_name(step),
             parse_table_map(table_map or {}),
-            None if options.change_log is None else str(LogDirectory(str(options.change_log)).root),
+            None if options.change_log is None else str(LogDirectory(options.change_log).root),
         )
         self._stop = threading.Event()
         self._disconnect = threading.Event()  # ends the present connection's work
@@ -96,11 +98,13 @@ class Subscriber:
         self._has_connected = False
         self._failures = 0  # in a row
         self._position = 0  # at the last connecting
-        self._until_now = (options.until or "").strip().lower() == "now"
-        self._until = None if options.until is None or self._until_now else parse_lsn(options.until)
+        self._until: int | None = None
 
     def run(self) -> None:
         """Return once `until` is reached or `stop` is called. Raise WalbeamError at what a retry cannot mend."""
+        until = self._options.until
+        self._until = None if until is None or until == "now" else parse_lsn(until)
+        self._has_connected, self._failures = False, 0
         attempts = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: self._has_connected and is_transient(error)),
             after=self._count_failure,
@@ -125,7 +129,7 @@ class Subscriber:
             self._engine = None
 
     def stop(self) -> None:
-        """May be called from any thread, and from a signal handler."""
+        """Final, and safe from any thread. It takes locks, so a signal handler should start a thread for it."""
         self._stop.set()
         self._end_connection()
         if engine := self._engine:
@@ -159,7 +163,7 @@ class Subscriber:
                 closing(connect(subscription.target, "target", "control", patience_s=SILENCE_LIMIT_S))
             )
             store = Store(target, subscription.name)
-            if self._until_now and self._until is None:
+            if options.until == "now" and self._until is None:
                 self._until = slots.now_lsn(source)
             lease = resources.enter_context(closing(Lease(subscription.target, subscription.name, self._stop)))
             self._presence.close()
