@@ -14,16 +14,17 @@ from __future__ import annotations
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+from psycopg.errors import OutOfMemory
 
-from walbeam.errors import RefusedError, RestartNeeded
+from walbeam.errors import RefusedError, RestartNeeded, TransientError
 from walbeam.io.backlog import WRITER_LIMIT, weight
-from walbeam.io.connections import Interrupted
+from walbeam.io.connections import Interrupted, describe
 from walbeam.io.writer import AfterStretch, Destination, Writer
 from walbeam.protocol.batches import Batch, Footprint
-from walbeam.protocol.changes import Change, read_frames
+from walbeam.protocol.changes import Change, frames, read_frames
 from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare, Truncate
 from walbeam.protocol.runs import Kind, Run
 
@@ -58,6 +59,20 @@ def _meet(first: Footprint | None, second: Footprint | None) -> bool:
         return True
     ours, theirs = (np.frombuffer(footprint.key_hashes, np.uint64) for footprint in (first, second))
     return bool(shared) and np.intersect1d(ours, theirs, assume_unique=True).size > 0
+
+
+def _halves(run: Run) -> tuple[Run, ...]:
+    """Split a block between two of its transactions. Give nothing if it has only one."""
+    commits = [(at, frame) for at, frame in read_frames(run.payload, run.tables) if isinstance(frame, Commit)]
+    count = len(commits) // 2
+    if not count:
+        return ()
+    at, ending = commits[count - 1]
+    _, middle = next(frames(run.payload, at))
+    return (
+        replace(run, payload=run.payload[:middle], ending=ending, transactions=count),
+        replace(run, payload=run.payload[middle:], transactions=run.transactions - count),
+    )
 
 
 class Applier:
@@ -169,6 +184,10 @@ class Applier:
                 error = RestartNeeded(f"The target refuses the streamed transaction {lane.xid}.", frozenset({lane.xid}))
             elif isinstance(error, RefusedError):
                 error.xid = lane.jobs[0].batch.run.xid
+            elif isinstance(error, OutOfMemory) and lane.xid:  # once spilled, it takes no locks for its savepoints
+                error = RestartNeeded(f"The target says: {describe(error)}.", frozenset({lane.xid}))
+            elif isinstance(error, OutOfMemory):
+                error = TransientError(f"The target says: {describe(error)}. {error.diag.message_hint or ''}".strip())
             self._fail(error)
         finally:
             if lane.writer:
@@ -180,6 +199,25 @@ class Applier:
         lane.xid = run.xid if run.writer is not None else 0
         with self._changed:
             self._counts.update(() if run.ending else run.counts)
+        try:
+            self._carry_out(writer, job)
+        except OutOfMemory as error:
+            if run.kind is not Kind.BLOCK:
+                raise
+            writer.rollback()
+            self._await_turn(job)
+            self._commit_in_halves(writer, run, error)
+        with self._changed:
+            lane.jobs.popleft()
+            lane.load -= weight(run)
+            if job.turn is not None:
+                self._turns_done += 1
+                self._open_turns.popleft()
+            self._changed.notify_all()
+        job.done()
+
+    def _carry_out(self, writer: Writer, job: _Job) -> None:
+        run = job.batch.run
         if run.kind is Kind.BLOCK:
             self._apply_block(writer, job)
         elif run.kind is Kind.ABORT:
@@ -190,14 +228,6 @@ class Applier:
             self._await_turn(job)
         if run.ending:
             self._end(writer, run, run.ending)
-        with self._changed:
-            lane.jobs.popleft()
-            lane.load -= weight(run)
-            if job.turn is not None:
-                self._turns_done += 1
-                self._open_turns.popleft()
-            self._changed.notify_all()
-        job.done()
 
     def _await_turn(self, job: _Job) -> None:
         self._wait(lambda: self._turns_done == job.turn)
@@ -210,13 +240,30 @@ class Applier:
         self._await_turn(job)
         if not alone and writer.try_block(batch):
             return
+        self._replay_block(writer, run)
+
+    def _replay_block(self, writer: Writer, run: Run) -> None:
         try:
             writer.replay(run, 0, len(run.payload))
-            writer.changes = batch.changes
         except RefusedError as refused:
             writer.rollback()
             self._commit_before(writer, run, refused.lsn)
             raise
+        writer.changes = sum(isinstance(frame, Change | Truncate) for _, frame in read_frames(run.payload, run.tables))
+
+    def _commit_in_halves(self, writer: Writer, run: Run, shortage: OutOfMemory) -> None:
+        """Transactions that each fit in the target's lock table can overflow it together."""
+        halves = _halves(run)
+        if not halves:
+            raise shortage
+        for half in halves:
+            assert half.ending
+            try:
+                self._replay_block(writer, half)
+                self._end(writer, half, half.ending)
+            except OutOfMemory as error:
+                writer.rollback()
+                self._commit_in_halves(writer, half, error)
 
     def _commit_before(self, writer: Writer, run: Run, lsn: int) -> None:
         """Commit the block's transactions that come before the refused one."""
