@@ -34,6 +34,7 @@ _LONGEST_REREAD = 416 << 20
 _SAMPLE = 1 << 20
 _MOST_MESSAGES = 5_000_000
 _LONGEST_DECODING_S = 10.0
+_LONGEST_CHUNK_S = 60.0
 _MOST_LOG_PER_MESSAGE, _LARGEST_MEAN_MESSAGE = 2000, 600
 _CONFIRM_INTERVAL_S = 10.0  # each time reads the log once more
 # Before these minor versions, advancing a slot could let VACUUM remove catalog rows that it still needs.
@@ -57,7 +58,9 @@ def open_bulk(dsn: str, replication: Connection, request: Request, position: int
     with suppress(psycopg.Error, TransientError):  # such as no free slot or connection
         connection = connect(dsn, "publisher", "backlog", patience_s=SILENCE_LIMIT_S)
         with suppress(psycopg.Error, TransientError):
-            return BulkDecoder(connection, request, position)
+            slot = slots.find_slot(connection, request.slot)
+            if slot and not slot.failover:  # a copy would not wait for the standbys in synchronized_standby_slots
+                return BulkDecoder(connection, request, position)
         connection.close()
     return None
 
@@ -87,7 +90,7 @@ class BulkDecoder:
         self._reaches_end = self._is_last = False
         self._running = self._running_xids()
         self._messages = self._bytes = 0
-        self._heard_at = self._confirmed_at = time.monotonic()
+        self._asked_at = self._heard_at = self._confirmed_at = time.monotonic()
 
     def next_chunk(self, halt_lsn: int, confirmed: int) -> bool:
         """Ask for another chunk, unless the walsender would now do better."""
@@ -106,12 +109,18 @@ class BulkDecoder:
             self._ask(backlog, backlog)
         return self.in_chunk
 
+    def check_pace(self) -> None:
+        """Until a chunk has been read, its statement keeps VACUUM back on the publisher. The walsender does not."""
+        if time.monotonic() - self._asked_at > _LONGEST_CHUNK_S:
+            raise RestartNeeded("The target is too slow for reading the backlog through SQL.", bulk=False)
+
     def _ask(self, size: int, backlog: int) -> None:
         self._reaches_end = backlog <= size * 1.1
         request = self._request if self._is_last else replace(self._request, streaming=Streaming.OFF)
         changes = self._changes("get", backlog if self._reaches_end else size, request)
         self._transport.start(f"COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")
-        self.in_chunk, self._chunk_start, self._heard_at = True, self.position, time.monotonic()
+        self.in_chunk, self._chunk_start = True, self.position
+        self._asked_at = self._heard_at = time.monotonic()
         self._messages = self._bytes = 0
 
     def _changes(self, verb: str, size: int, request: Request) -> str:

@@ -138,6 +138,8 @@ class Reader:
                 self._receive(0.002 if cutter.holds_changes else _FEEDBACK_INTERVAL_S / 2)
             return True
         self._heard_at = time.monotonic()  # it was not listening
+        if self._bulk:
+            self._bulk.check_pace()
         return True
 
     def _feed(self) -> None:

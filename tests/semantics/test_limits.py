@@ -1,0 +1,68 @@
+"""Backlogs that strain a server: the target's lock table, and the publisher's standbys and VACUUM."""
+
+import sys
+
+from tests.semantics.helpers import subscribe
+
+DECODING = "select count(*) from pg_stat_activity where application_name = 'walbeam backlog'"
+
+
+def each_in_turn(database, count, statement):
+    database.sql(f"do $$ begin for n in 1..{count} loop execute format('{statement}', n); commit; end loop; end $$")
+
+
+def test_small_transactions_that_overflow_the_lock_table_together(pair):
+    subscribe(pair, "create table t (id int primary key, locks int)")
+    pair.target.sql(
+        """create function take_locks() returns trigger language plpgsql as $$ begin
+               perform pg_advisory_xact_lock(new.id, n) from generate_series(1, new.locks) n; return new;
+           end $$; -- as a transaction over many tables would
+           create trigger locking before insert on t for each row execute function take_locks();
+           alter table t enable replica trigger locking"""
+    )
+    each_in_turn(pair.source, 101, "insert into t values (%s, 500)")
+    pair.walbeam.sync()
+    pair.assert_equal()
+    assert pair.target.sql("select transactions, changes from walbeam.progress") == [(101, 101)]
+
+    pair.source.sql("insert into t values (0, 100000)")
+    run = pair.walbeam.start()
+    run.wait_for_log("max_locks_per_transaction")
+    run.stop()
+
+
+def small_rows(pair, transactions):
+    """With 600 transactions or more, this is enough log to be read through SQL."""
+    each_in_turn(pair.source, transactions, "insert into t select repeat(''x'', 300) from generate_series(1, 100)")
+
+
+def test_a_failover_slot_waits_for_its_standby_under_a_backlog(pair):
+    subscribe(pair, "create table t (filler text)", "--failover")
+    pair.source.each(
+        "select pg_create_physical_replication_slot('standby', true)",
+        "alter system set synchronized_standby_slots = 'standby'",
+        "select pg_reload_conf()",
+    )
+    small_rows(pair, 600)
+    run = pair.walbeam.start("--streaming", "off")
+    waiting = "select count(*) from pg_stat_activity where wait_event = 'WaitForStandbyConfirmation'"
+    run.wait_for(lambda: pair.source.value(waiting))
+    assert pair.target.count("t") == 0
+    pair.source.each("alter system reset synchronized_standby_slots", "select pg_reload_conf()")
+    pair.wait_equal()
+    run.stop()
+
+
+def test_a_blocked_target_leaves_no_statement_open_on_the_publisher(pair):
+    subscribe(pair, "create table t (filler text)")
+    small_rows(pair, 2000)
+    locker = pair.target.connect()
+    locker.execute("lock table t")
+    impatient = "import walbeam.cli, walbeam.io.bulk; walbeam.io.bulk._LONGEST_CHUNK_S = 1; walbeam.cli.main()"
+    run = pair.walbeam.start("--streaming", "off", program=(sys.executable, "-c", impatient))
+    run.wait_for(lambda: pair.source.value(DECODING))
+    run.wait_for(lambda: not pair.source.value(DECODING))
+    locker.rollback()
+    pair.wait_confirmed()
+    pair.assert_equal()
+    run.stop()
