@@ -112,13 +112,14 @@ def test_says_when_the_publisher_is_still_written_to(pair):
 
 
 def test_a_sequence_that_is_too_narrow_fails_the_cutover(pair):
-    pair.source.sql("create table t (id bigserial); select setval('t_id_seq', 40000)")
+    pair.source.sql("create table t (id bigserial); select setval('t_id_seq', 40000); create sequence loose")
     pair.target.sql("create table t (id smallserial)")
     pair.publish()
     pair.walbeam.sync("--on-conflict", "update_missing=skip")
     assert "public.t_id_seq has no value left" in pair.walbeam("cutover", expect=2).stderr
     pair.target.sql("alter sequence t_id_seq as bigint")
-    assert "continues at 40001" in pair.walbeam("cutover").stdout
+    result = pair.walbeam("cutover")
+    assert "continues at 40001" in result.stdout and "yourself: public.loose." in result.stderr
     pair.source.sql("insert into t values (1)")
     assert "does not catch up in its place" in pair.walbeam("cutover", expect=2).stderr
 

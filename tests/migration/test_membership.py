@@ -149,9 +149,97 @@ def test_drop_in_the_middle_of_a_sync_leaves_only_the_data(pair):
         run.wait_for(lambda: len(pair.source.slots()) == 2)
         assert "Another walbeam" in pair.walbeam("drop", expect=2).stderr
         run.kill()
-        pair.walbeam("drop")
+        assert "public.stuck" in pair.walbeam("drop").stderr
         pair.walbeam("drop")
 
     assert not pair.source.slots() and not list(spill.iterdir())
     assert not pair.target.value("select to_regnamespace('walbeam')") and not pair.target.count("pg_replication_origin")
     assert (pair.target.count("done"), pair.target.count("stuck")) == (1, 0)
+
+
+def test_a_table_that_takes_anothers_name_stays_apart_until_the_target_follows(pair):
+    pair.create(counter_table("t") + counter_table("t_new"))
+    pair.walbeam.sync()
+    swap = "alter table t rename to t_old; alter table t_new rename to t"
+
+    pair.source.each(swap, "insert into t values (1, 0); insert into t_old values (2, 0)")
+    run = pair.walbeam.start()
+    pair.wait_confirmed()
+    assert (pair.target.column("select id from t_new"), pair.target.column("select id from t")) == ([1], [2])
+
+    pair.target.sql(swap)
+    wait_ready(pair, run, "t_old")
+    pair.source.sql("insert into t values (3, 0); insert into t_old values (4, 0)")
+    pair.wait_equal(timeout=20)
+
+
+def test_a_renaming_that_the_targets_names_cannot_settle_needs_a_resync(pair):
+    pair.create("create table a (id int); create table b (id int); create table log (id int)")
+    pair.source.sql("insert into a values (1); insert into b values (2); insert into log values (3)")
+    pair.walbeam.sync()
+
+    pair.source.sql("alter table a rename to c; alter table b rename to a; alter table c rename to b")
+    pair.both("alter table log rename to old_log; create table log (id int)")
+    assert "walbeam resync public.a public.b public.log" in pair.walbeam.sync(expect=2).stderr
+    pair.walbeam("resync", "a", "b", "log")
+    pair.walbeam.sync()
+
+    pair.assert_equal()
+
+
+def test_fewer_publications_lose_no_change_of_a_table_that_has_moved_between_them(pair):
+    pair.create(counter_table("t"), "for table t")
+    pair.publish("", name="kept")
+    pair.walbeam.env["WALBEAM_PUBLICATION"] = "pub,kept"
+    pair.walbeam.sync()
+    pair.source.each("insert into t values (1, 0)", "alter publication kept add table t")
+
+    pair.walbeam.env["WALBEAM_PUBLICATION"] = "kept"
+    pair.walbeam("set", "publication=kept")
+    pair.walbeam.sync()
+
+    pair.assert_equal()
+
+
+def test_drop_on_a_clone_of_the_target_leaves_the_originals_slot(pair, make_database, target_server):
+    pair.create(counter_table("t"))
+    pair.walbeam.sync()
+    pair.target.disconnect()
+    clone = {"WALBEAM_TARGET": make_database(target_server, f"template {pair.target.name}").dsn}
+    pair.walbeam.start()
+    pair.source.sql("insert into t values (1, 0)")
+    pair.wait_confirmed()
+
+    assert "another target" in pair.walbeam("drop", expect=2, env=clone).stderr
+    pair.walbeam("drop", "--force", env=clone)
+
+    assert pair.source.slots() == [pair.name]
+    pair.source.sql("insert into t values (2, 0)")
+    pair.wait_equal()
+
+
+def test_drop_keeps_changes_that_the_change_log_lacks(pair, tmp_path):
+    pair.create(counter_table("t"))
+    run = pair.walbeam.start("--change-log", tmp_path / "log")
+    wait_ready(pair, run, "t")
+    pair.source.sql("insert into t values (1, 0)")
+    pair.wait_equal()
+    run.kill()
+
+    assert "change log lacks" in pair.walbeam("drop", expect=2).stderr
+    assert pair.name in pair.source.slots()
+    pair.walbeam.sync()
+    pair.walbeam("drop")
+
+
+def test_a_copy_from_beyond_the_publishers_history_needs_a_resync(pair):
+    pair.create(counter_table("t"))
+    pair.walbeam.sync()
+    # As after a failover to a standby that had all of the stream, but not all that the copy saw.
+    pair.target.sql("insert into t values (1, 0); update walbeam.tables set state = 'copied', start_lsn = 'FF/0'")
+
+    assert "walbeam resync public.t" in pair.walbeam.sync(expect=2).stderr
+    pair.walbeam("resync", "t")
+    pair.walbeam.sync()
+
+    pair.assert_equal()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from walbeam.errors import PrerequisiteError
 from walbeam.io.connections import Connection, quote
+from walbeam.io.slots import START_OVER
 from walbeam.io.store import SCHEMA, StoredTable
 from walbeam.io.types import BASE_TYPES, ENUM
 
@@ -184,8 +185,7 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
     )
     if not found:
         raise PrerequisiteError(
-            f"The publication {name} has been dropped, and its changes are no longer sent. "
-            "Start over with `walbeam drop` and `walbeam run`."
+            f"The publication {name} has been dropped, and its changes are no longer sent. {START_OVER}"
         )
     publication, all_tables, via_root, sends_generated = found[0]
     details = "prqual IS NOT NULL, prattrs::int2[]" if version >= 150000 else "false, NULL"

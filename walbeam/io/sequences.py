@@ -42,6 +42,13 @@ _BEHIND_COLUMNS = r"""
         WHERE c.oid = behind.oid OFFSET 0) named
     WHERE relkind = 'S' GROUP BY 1, 2, 3, 4"""
 
+_LOOSE = """
+    SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind = 'S' AND relpersistence <> 't' AND c.oid NOT IN (
+        SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype IN ('a', 'i', 'e')
+        UNION ALL SELECT refobjid FROM pg_depend WHERE classid = 'pg_attrdef'::regclass)
+    ORDER BY 1, 2"""
+
 
 class _Use(NamedTuple):
     tables: list[int]  # those of a partition tree whose column draws from the sequence
@@ -105,6 +112,11 @@ def find_sequences(
                 if use.plain and stored[name].columns[column].type_sql in _NUMBERS:
                     sequence.columns += [(sql, quote(column)) for sql in _tables_using(target, stored[name], use)]
     return [sequences[name] for name in sorted(sequences)], unmatched
+
+
+def loose_sequences(source: Connection) -> list[TableName]:
+    """Those that no column owns or depends on: only a function or the application draws from them."""
+    return [TableName(*row) for row in source.rows(_LOOSE)]
 
 
 def _tables_using(target: Connection, table: TargetTable, use: _Use) -> list[str]:

@@ -345,6 +345,13 @@ class Store:
     def fail_step(self, step_id: int, error: BaseException) -> None:
         self.connection.run("UPDATE walbeam.deferred SET error = $2 WHERE id = $1", step_id, describe(error))
 
+    def has_unlogged_changes(self) -> bool:
+        """Whether the change log's outbox holds anything."""
+        query = """
+            SELECT FROM walbeam.outbox WHERE subscription = $1
+            UNION ALL SELECT FROM walbeam.outbox_files WHERE subscription = $1 LIMIT 1"""
+        return bool(self.connection.rows(query, self.name))
+
     def counters(self) -> dict[str, int]:
         return dict(self.connection.rows("SELECT name, value FROM walbeam.counters WHERE subscription = $1", self.name))
 

@@ -14,7 +14,7 @@ from walbeam.io.lease import Lease, drop_origins
 from walbeam.io.publications import find_publications, published_tables, unquote
 from walbeam.io.store import BEHIND, Store, StoredSubscription, StoredTable, sync_slot_name
 from walbeam.options import Subscription, parse_streaming, split_list
-from walbeam.pipelines.membership import Successors
+from walbeam.pipelines.membership import Successors, some_of
 from walbeam.pipelines.subscribe import check_publisher
 from walbeam.protocol.lsn import format_lsn
 
@@ -63,7 +63,7 @@ def find_table(tables: Sequence[StoredTable], name: str) -> StoredTable:
                     f"{name!r} could mean {' or '.join(row.label for row in found)}. Name one exactly."
                 )
             if found:
-                return found[0]
+                return max(found, key=lambda row: row.published)  # one that has left may have had the same name
     raise PrerequisiteError(f"The subscription has no table {name.strip()}. `walbeam status` lists its tables.")
 
 
@@ -98,9 +98,20 @@ def set_publications(subscription: Subscription, value: str) -> str:
         names = find_publications(source, split_list([value]))
         if not names:
             raise PrerequisiteError("A subscription needs at least one publication.")
-        only_fewer = set(names) <= set(store.subscription().publications)
-        store.update(next_publications=names, next_publications_at=0 if only_fewer else slots.now_lsn(source))
+        at_once = _can_switch_at_once(source, store, names)
+        store.update(next_publications=names, next_publications_at=0 if at_once else slots.now_lsn(source))
     return ",".join(names)
+
+
+def _can_switch_at_once(source: Connection, store: Store, names: list[str]) -> bool:
+    """Otherwise the backlog is read with the old list, since only that may send a staying table's changes there."""
+    old = store.subscription().publications
+    if not set(names) <= set(old):
+        return False
+    if len(source.rows("SELECT FROM pg_publication WHERE pubname = ANY ($1::text[])", old)) < len(old):
+        return True  # the old list cannot be read any more
+    staying = {table.oid: set(table.membership) for table in published_tables(source, names)}
+    return all(set(row.membership) <= staying[row.source_oid] for row in store.tables() if row.source_oid in staying)
 
 
 def drop(subscription: Subscription, force: bool = False) -> bool:
@@ -109,9 +120,16 @@ def drop(subscription: Subscription, force: bool = False) -> bool:
     with open_store(subscription) as store, closing(Lease(subscription.target, name, threading.Event())):
         stored = store.find()
         if stored:
+            if not force and store.has_unlogged_changes():
+                raise PrerequisiteError(
+                    "The change log lacks the last changes. Run `walbeam run --until now` first, or drop them with "
+                    "`walbeam drop --force`."
+                )
             _drop_from_publisher(subscription, store, stored, force)
             if unbuilt := "\n".join(step.statement for step in store.deferred_steps()):
                 log.warning("--copy-schema had not run these yet. To finish the tables, run them:\n%s", unbuilt)
+            if partial := [row.label for row in store.unsettled_tables()]:
+                log.warning("These tables were not ready, so they may be incomplete: %s.", some_of(partial))
             if stored.spill_dir:
                 from walbeam.io.spill import remove_folder  # imports Beam
 
@@ -119,6 +137,12 @@ def drop(subscription: Subscription, force: bool = False) -> bool:
         drop_origins(store.connection, name)
         store.remove()
         return stored is not None
+
+
+def _serves_another_target(source: Connection, store: Store) -> bool:
+    """A clone of the target has the same state, and dropping the slot would end the original's subscription."""
+    slot, progress = slots.find_slot(source, store.name), store.progress()
+    return bool(slot and progress and slot.active_pid and (slot.confirmed_lsn or 0) > progress.lsn)
 
 
 def _drop_from_publisher(subscription: Subscription, store: Store, stored: StoredSubscription, force: bool) -> None:
@@ -131,7 +155,8 @@ def _drop_from_publisher(subscription: Subscription, store: Store, stored: Store
         )
     try:
         with open_publisher(subscription, stored) as source:
-            for slot in names:
+            in_use = _serves_another_target(source, store)
+            for slot in () if in_use else names:
                 slots.drop_slot(source, slot)
     except (UnreachableError, PrerequisiteError) as error:
         if not force:
@@ -141,5 +166,13 @@ def _drop_from_publisher(subscription: Subscription, store: Store, stored: Store
         log.warning(
             "The slots %s were not dropped. If they exist, they keep WAL on the publisher.", " and ".join(names)
         )
+    else:
+        if in_use and not force:
+            raise PrerequisiteError(
+                f"The slot {stored.name} is being read for another target, which is further on. Check --target. If "
+                "this one is a clone, `walbeam drop --force` removes its state and leaves the slot alone."
+            )
+        if in_use:
+            log.warning("The slot %s stays, since it is being read for another target.", stored.name)
     for gid in prepared.values():
         store.connection.run(f"ROLLBACK PREPARED {literal(gid)}")

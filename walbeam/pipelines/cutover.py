@@ -22,6 +22,7 @@ from walbeam.io.sequences import Move
 from walbeam.io.store import UNCOPIED, Store, TableState
 from walbeam.options import Subscription
 from walbeam.pipelines.admin import open_publisher, open_store
+from walbeam.pipelines.membership import some_of
 from walbeam.pipelines.waiting import RunWatch, irreproducible, stand_in
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 from walbeam.runners import Engine, open_engine
@@ -112,13 +113,14 @@ def _move_sequences(
     """Also gives the publisher's sequences as they were read."""
     found, unmatched = sequences.find_sequences(source, target, names)
     if unmatched:
-        listed = ", ".join(unmatched[:5]) + ", ..." * (len(unmatched) > 5)
-        log.warning("These columns have a sequence on the publisher, but none on the target: %s.", listed)
+        log.warning("These columns have a sequence on the publisher, but none on the target: %s.", some_of(unmatched))
+    counterparts = {name for sequence in found for name in sequence.counterparts}
+    if loose := [str(name) for name in sequences.loose_sequences(source) if name not in counterparts]:
+        log.warning("These sequences belong to no column, so set them on the target yourself: %s.", some_of(loose))
     target.patience_s = None  # a column without an index is read in full
     target.configure({"default_transaction_read_only": "off"})
     side, needed = source.side, "SELECT"
     try:
-        counterparts = {name for sequence in found for name in sequence.counterparts}
         read = {name: sequences.read_state(source, name) for name in sorted(counterparts)}
         side, needed = target.side, "SELECT, UPDATE"
         return [sequences.advance(target, each, map(read.__getitem__, each.counterparts)) for each in found], read

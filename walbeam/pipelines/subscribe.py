@@ -20,9 +20,9 @@ from walbeam.io.lease import connect_writer, drop_origins, end_backends, enlist
 from walbeam.io.prerequisites import require, server_problems, table_problems
 from walbeam.io.publications import find_publications, published_tables
 from walbeam.io.slots import START_OVER, Snapshot
-from walbeam.io.store import Store, StoredSubscription, TableState, sync_slot_name
+from walbeam.io.store import UNCOPIED, Store, StoredSubscription, TableState, sync_slot_name
 from walbeam.options import Origin, RunOptions, Subscription
-from walbeam.pipelines.membership import new_row
+from walbeam.pipelines.membership import new_row, resync_command
 from walbeam.protocol.lsn import format_lsn
 
 log = logging.getLogger(__name__)
@@ -142,6 +142,12 @@ def resume(subscription: Subscription, options: RunOptions, source: Connection, 
             raise PrerequisiteError(
                 f"The target is at {format_lsn(position)}, which is not in the publisher's history. The publisher was "
                 f"restored from a backup, or is a standby that was promoted before it had everything. {START_OVER}"
+            )
+        copied = (row for row in store.unsettled_tables() if row.state not in UNCOPIED and not row.resync)
+        if ahead := [row.label for row in copied if (row.start_lsn or 0) > shared]:
+            raise PrerequisiteError(
+                f"The table {ahead[0]} was copied at a position that is not in the publisher's history, so it may have "
+                f"rows that the publisher has lost. To empty and copy again, run: {resync_command(ahead)}"
             )
         _check_choices(subscription, options, source, stored)
         if options.failover and not slot.failover:

@@ -174,9 +174,14 @@ class Supervisor:
             return
         names = stored.next_publications if switching and stored.next_publications else stored.publications
         context.published = publications.published_tables(context.source, names)
+        # A switch that does not wait for a position excuses no table: each must have been in the new list all along.
+        excused = switching and bool(stored.next_publications_at)
         with self._store.connection.transaction():
-            reconcile(self._store, context.published, context.rename, switching)
+            renamed = reconcile(self._store, context.published, context.rename, excused)
             if switching:
                 self._store.update(publications=names, next_publications=None, next_publications_at=None)
+        if renamed:  # a stream keeps the names that it started with
+            self._leader.stop()
+            self._handover.stop()
         context.stored = self._store.subscription()
         self._fingerprint = fingerprint
