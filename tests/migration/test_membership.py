@@ -201,6 +201,19 @@ def test_fewer_publications_lose_no_change_of_a_table_that_has_moved_between_the
     pair.assert_equal()
 
 
+def test_a_table_that_joins_the_next_publication_late_loses_no_change(pair):
+    pair.create(counter_table("t"), "for table t")
+    pair.publish("", name="fresh")
+    pair.walbeam.sync()
+    pair.walbeam("set", "publication=fresh")
+    pair.target.sql("update walbeam.subscriptions set next_publications_at = '0/1'")  # the stream has passed it
+    pair.source.each("insert into t values (1, 0)", "alter publication fresh add table t")
+
+    pair.walbeam.sync(env={"WALBEAM_PUBLICATION": "fresh"})
+
+    pair.assert_equal()
+
+
 def test_drop_on_a_clone_of_the_target_leaves_the_originals_slot(pair, make_database, target_server):
     pair.create(counter_table("t"))
     pair.walbeam.sync()

@@ -16,7 +16,7 @@ import psycopg
 from psycopg.types.json import Jsonb
 
 from walbeam.errors import WalbeamError
-from walbeam.io import publications
+from walbeam.io import publications, slots
 from walbeam.io.connections import SILENCE_LIMIT_S, connect
 from walbeam.io.hold import HoldWatch
 from walbeam.io.lease import Lease
@@ -59,6 +59,7 @@ class Supervisor:
         self._activity = Activity(context)
         self._hold = HoldWatch(context.store.connection, context.store.name)
         self._fingerprint: object = None
+        self._next_membership: dict[int, set[str]] | None = None
         self._look_at = 0.0
         self._connected_at = time.monotonic()
 
@@ -164,6 +165,8 @@ class Supervisor:
         # Old servers fail on a publication that did not exist yet at the position that they decode.
         switching = bool(stored.next_publications) and not self._handover.keeps_slot
         switching = switching and self._leader.position >= (stored.next_publications_at or 0)
+        if stored.next_publications and stored.next_publications_at and (switching or self._next_membership is None):
+            switching = not self._postpone_switch(stored.next_publications) and switching
         fingerprint = (
             publications.fingerprint(context.source),
             self._store.resync_requests(),
@@ -180,8 +183,20 @@ class Supervisor:
             renamed = reconcile(self._store, context.published, context.rename, excused)
             if switching:
                 self._store.update(publications=names, next_publications=None, next_publications_at=None)
+                self._next_membership = None
         if renamed:  # a stream keeps the names that it started with
             self._leader.stop()
             self._handover.stop()
         context.stored = self._store.subscription()
         self._fingerprint = fingerprint
+
+    def _postpone_switch(self, names: list[str]) -> bool:
+        """A table that stays must be known to be in the new publications from the position of the switch on."""
+        context, seen = self._context, self._next_membership
+        known = {row.source_oid for row in self._store.tables()}
+        now = {table.oid: set(table.membership) for table in publications.published_tables(context.source, names)}
+        if seen is not None and all(now[oid] & seen.get(oid, set()) for oid in known & now.keys()):
+            return False
+        self._next_membership = now
+        self._store.update(next_publications_at=slots.now_lsn(context.source))
+        return True
