@@ -139,6 +139,7 @@ def test_metrics_health_and_json_logs(pair, make_proxy):
     assert metrics["walbeam_changes_total",] == 5000
     assert metrics["walbeam_tables", "ready"] == metrics["walbeam_streams_total", "commit"] == 1
     assert metrics["walbeam_retained_wal_bytes",] >= metrics["walbeam_lag_bytes",] >= 0
+    status_when(pair, lambda status: [writer["xid"] for writer in status["writers"]] == [None, None])
 
     pair.target.sql("insert into t values (0)")
     pair.source.sql("insert into t values (0)")

@@ -87,7 +87,7 @@ class Activity:
                 {
                     "name": "catch-up " * (stream.plan.slot != name) + lane.purpose,
                     "pid": lane.writer.pid,
-                    "xid": lane.xid or None,
+                    "xid": lane.xid if lane.xid and (lane.jobs or lane.xid in stream.router.open) else None,
                 }
                 for stream in streams
                 for lane in stream.applier.lanes

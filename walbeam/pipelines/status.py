@@ -92,12 +92,13 @@ def read_status(subscription: Subscription) -> Status:
     with closing(connect(subscription.target, "target", "status", patience_s=_TARGET_PATIENCE_S)) as target:
         store = Store(target, subscription.name)
         stored = store.subscription()
+        # First, so that the slot never seems to be ahead of the target.
+        publisher = _read_publisher(subscription.source, stored)
         running = is_running(target, stored.name)
         idle_state = State.RETRYING if is_waiting(target, stored.name) else State.STOPPED
         tables = [row for row in store.tables() if row.published]
         counters, steps = store.counters(), store.deferred_steps()
         progress = store.progress() or Progress(stored.name, stored.name, 0, 0, None, 0, 0)  # the slot is being made
-    publisher = _read_publisher(subscription.source, stored)
     activity = stored.activity if running else {}  # a crash leaves its last report behind
     lag = max(0, publisher.current_lsn - progress.lsn) if publisher.current_lsn and progress.lsn else None
     return Status(
