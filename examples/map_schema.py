@@ -16,4 +16,9 @@ def main(source: str, target: str, publication: str, until: str | None = None) -
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) not in (4, 5):
+        sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:])
+    except (walbeam.WalbeamError, KeyboardInterrupt) as error:
+        sys.exit(str(error) or "Interrupted.")

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 import walbeam
 
-KEY = os.environ["MASK_KEY"].encode()
+KEY = os.environ.get("MASK_KEY", "").encode()
 
 
 def pseudonym(address: str | None) -> str | None:
@@ -31,4 +31,9 @@ def main(source: str, target: str, publication: str, until: str | None = None) -
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) not in (4, 5) or not KEY:
+        sys.exit(__doc__)
+    try:
+        main(*sys.argv[1:])
+    except (walbeam.WalbeamError, KeyboardInterrupt) as error:
+        sys.exit(str(error) or "Interrupted.")

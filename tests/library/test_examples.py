@@ -57,6 +57,13 @@ def test_mask_column(pair):
     assert pair.target.sql("select * from users") == [(masked, 3)]
 
 
+def test_an_example_that_is_misused_says_so(pair):
+    example = (sys.executable, str(ROOT / "examples" / "mask_column.py"))
+    arguments = (pair.source.dsn, pair.target.dsn, "typo")
+    assert "MASK_KEY=" in pair.walbeam(*arguments, program=example, env={"MASK_KEY": ""}, expect=1).stderr
+    assert "no publication" in pair.walbeam(*arguments, program=example, env={"MASK_KEY": "key"}, expect=1).stderr
+
+
 def test_a_first_run_that_is_cut_off_still_binds_later_runs_to_its_step(pair):
     pair.create("create table users (email text primary key)")
     pair.source.sql("insert into users values ('ann@example.org')")
