@@ -23,4 +23,4 @@ def open_engine(kind: str, master: str | None = None, session: SparkSession | No
         from walbeam.runners.spark.engine import SparkEngine  # importing PySpark takes time
 
         return SparkEngine(master, session)
-    raise PrerequisiteError(f"there is no runner called {kind!r}; use direct or spark")
+    raise PrerequisiteError(f"There is no runner called {kind!r}. Use direct or spark.")
