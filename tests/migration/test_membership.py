@@ -256,3 +256,17 @@ def test_a_copy_from_beyond_the_publishers_history_needs_a_resync(pair):
     pair.walbeam.sync()
 
     pair.assert_equal()
+
+
+def test_a_partition_that_leaves_its_published_root_is_not_copied_onto_its_rows(pair):
+    pair.both("create table root (id int) partition by list (id); create table one partition of root for values in (1)")
+    pair.publish("for all tables with (publish_via_partition_root)")
+    pair.source.sql("insert into root values (1)")
+    pair.walbeam.sync()
+
+    pair.both("alter table root detach partition one")
+    assert "walbeam resync public.one" in pair.walbeam.sync(expect=2).stderr
+    pair.walbeam("resync", "one")
+    pair.walbeam.sync()
+
+    pair.assert_equal()

@@ -48,6 +48,10 @@ class PublishedTable:
         return f"{self.schema}.{self.name}"
 
     @property
+    def partitions(self) -> tuple[int, ...]:
+        return self.leaves if self.partitioned else ()
+
+    @property
     def sql(self) -> str:
         """For a FROM clause. Inheritance children are tables of their own."""
         return ("" if self.partitioned else "ONLY ") + quote(self.schema, self.name)

@@ -45,6 +45,7 @@ CREATE TABLE walbeam.tables (
     published boolean NOT NULL DEFAULT true,
     membership text[] NOT NULL,  -- the publisher's catalog rows that publish it
     selection text NOT NULL,  -- its row filters and column list
+    partitions oid[] NOT NULL,  -- all whose rows it has been sent, if it is published by its root
     resync boolean NOT NULL DEFAULT false,
     attempt bigint NOT NULL DEFAULT 0,  -- of its copy
     expected_rows bigint NOT NULL DEFAULT 0,

@@ -92,6 +92,7 @@ class StoredTable:
     published: bool
     membership: list[str]
     selection: str
+    partitions: list[int]
     resync: bool
     attempt: int
     expected_rows: int
@@ -256,11 +257,11 @@ class Store:
         return int(self.connection.value(query, self.name))
 
     def add_tables(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Each row has source_oid, schema_name, table_name, state, membership and selection."""
+        """Each row has source_oid, schema_name, table_name, state, membership, selection and partitions."""
         self.connection.run(
             """INSERT INTO walbeam.tables
-                   (subscription, source_oid, schema_name, table_name, state, membership, selection)
-               SELECT $1, source_oid, schema_name, table_name, state, membership, selection
+                   (subscription, source_oid, schema_name, table_name, state, membership, selection, partitions)
+               SELECT $1, source_oid, schema_name, table_name, state, membership, selection, partitions
                FROM jsonb_populate_recordset(NULL::walbeam.tables, $2)""",
             *(self.name, Jsonb(list(rows))),
         )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import psycopg
 
-from walbeam.errors import TransientError, WalbeamError
+from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.io import copy, slots
 from walbeam.io.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.connections import Connection, connect
@@ -19,8 +20,21 @@ from walbeam.io.publications import base_types, published_tables
 from walbeam.io.slots import Snapshot
 from walbeam.io.store import Store, StoredTable
 from walbeam.pipelines.context import Context, new_pipeline
+from walbeam.pipelines.membership import resync_command
 from walbeam.pipelines.subscribe import Export
 from walbeam.transforms.copy import CopyTables
+
+
+def _refuse_repetition(
+    connection: Connection, row: StoredTable, target: TargetTable, roots: Iterable[StoredTable | None]
+) -> None:
+    """A partition that has been detached from a published root is new, but the target may have its rows already."""
+    root = next((root for root in roots if root and root.source_oid != row.source_oid), None)
+    if root and connection.rows(f"SELECT FROM {target.only_sql} LIMIT 1"):
+        raise PrerequisiteError(
+            f"it was published through {root.label} before, so the copy would repeat its rows. Empty it on the target, "
+            f"or run `{resync_command([row.label])}`"
+        )
 
 
 class CopyRound:
@@ -88,6 +102,7 @@ class CopyRound:
             targets = describe_tables(store.connection, names) if missing else targets
         query = "SELECT DISTINCT source_oid FROM walbeam.ranges WHERE subscription = $1"
         unfinished = {oid for (oid,) in store.connection.rows(query, store.name)}
+        former_roots = {leaf: root for root in store.tables() for leaf in root.partitions}
         copies = []
         for row, name in zip(self._tables, names, strict=True):
             oid = row.source_oid
@@ -100,6 +115,8 @@ class CopyRound:
                 planned = copy.plan_copy(table, row.attempt, targets[name], sizes, types)
                 if row.resync or oid in unfinished:
                     self._clear(row, targets[name])
+                if not row.resync:
+                    _refuse_repetition(store.connection, row, targets[name], map(former_roots.get, table.leaves))
                 copies.append(replace(planned, binary=False) if context.rewrite else planned)
             except (WalbeamError, psycopg.Error) as error:
                 store.fail_copy(oid, row.attempt, error)

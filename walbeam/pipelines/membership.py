@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def new_row(table: PublishedTable, state: TableState = TableState.INIT) -> dict[str, Any]:
-    terms = {"membership": list(table.membership), "selection": table.selection}
+    terms = {"membership": list(table.membership), "selection": table.selection, "partitions": table.partitions}
     return {"source_oid": table.oid, "state": state, **_name(table), **terms}
 
 
@@ -133,6 +133,8 @@ def reconcile(
 def _follow(store: Store, row: StoredTable, table: PublishedTable, restart_copy: bool, switching: bool) -> None:
     # The stream may still be where only an earlier reason published the table, so those are kept.
     membership = sorted({*table.membership, *([] if restart_copy or switching else row.membership)})
+    if not set(table.partitions) <= set(row.partitions):
+        store.update_tables([row.source_oid], partitions=sorted({*row.partitions, *table.partitions}))
     if restart_copy:
         store.void_copies([row.source_oid])
     if restart_copy or row.membership != membership:
