@@ -89,12 +89,15 @@ def test_map_schema(pair):
     assert pair.target.column("select id from archive.items") == [4]
 
 
-def test_table_maps_that_would_lose_rows_are_refused(pair):
+def test_table_maps_that_would_lose_rows_are_refused(pair, monkeypatch):
+    monkeypatch.setenv("WALBEAM_PG_BIN", str(pair.source.server.programs.directory))  # for pg_dump
     pair.create("create table a (id int primary key); create table b (id int primary key)")
     faults = {"Map a schema to a schema": {"public.a": "b"}, "own state": {"public": "walbeam"}}
     for message, table_map in {**faults, "sends both": {" Public.A": "public.b"}}.items():
         with pytest.raises(walbeam.PrerequisiteError, match=message):
             sync(pair, table_map=table_map)
+    with pytest.raises(walbeam.PrerequisiteError, match=r"no table other\.a\. Create it\."):
+        sync(pair, table_map={"public": "other"}, copy_schema=True)
     sync(pair)
     with pytest.raises(walbeam.PrerequisiteError, match="Keep the old entry"):
         sync(pair, table_map={"public": "other"})

@@ -68,7 +68,9 @@ def table_problems(
     access, declared, role = _access(target, oids, _WRITING, "INSERT"), declared_columns(target, oids), role_of(target)
     for table, name in zip(tables, names, strict=True):
         if (stored := described.get(name)) is None:
-            yield from [] if options.copy_schema else [_missing_table(table, name, sent)]
+            creatable = name == (table.schema, table.name)  # pg_dump knows a table only by its own name
+            if not (options.copy_schema and creatable):
+                yield _missing_table(table, name, sent, creatable)
             continue
         own = access[stored.oid]
         yield from _access_problems(target, role, own, table, options.copy_data, bool(own.lacking))
@@ -148,13 +150,13 @@ def _definition(name: str, columns: dict[str, Declared]) -> str:
     return f"{quote(name)} {columns[name].sql if name in columns else 'text'}"  # it has just been dropped
 
 
-def _missing_table(table: PublishedTable, name: TableName, sent: _Sent) -> Problem:
+def _missing_table(table: PublishedTable, name: TableName, sent: _Sent, creatable: bool) -> Problem:
     published = [column.name for column in table.columns]
     parts = [_definition(column, sent.columns[table.oid]) for column in published]
     if (identity := sent.identities.get(table.oid)) and identity.key and set(identity.key) <= set(published):
         parts.append(f"PRIMARY KEY ({_listed(identity.key)})")
     schema = "" if name.schema == "public" else f"CREATE SCHEMA IF NOT EXISTS {quote(name.schema)}; "
-    cause = f"The target has no table {name}. Create it, or run with --copy-schema."
+    cause = f"The target has no table {name}. Create it{', or run with --copy-schema' if creatable else ''}."
     return Problem("target", cause, f"{schema}CREATE TABLE {quote(*name)} ({', '.join(parts)});")
 
 
