@@ -142,11 +142,11 @@ def clear_target(writer: Connection, name: str, oid: int, target: TargetTable, e
 class RangeCopier:
     """One worker. All workers go through the same list, and each takes the ranges that no other has taken."""
 
-    def __init__(self, job: CopyJob, stop: threading.Event | None = None, rewrite: Rewrite | None = None) -> None:
+    def __init__(self, job: CopyJob, stop: threading.Event | None = None) -> None:
         self._job = job
         self._name = job.subscription.name
         self._stop = stop
-        self._rewrite = rewrite
+        self._rewrite: Rewrite | None = None  # a subclass may set it
         self._source: Connection | None = None
 
     def copy_all(self) -> int:

@@ -46,9 +46,6 @@ class Kind(Enum):
     PLACEHOLDER = auto()  # Dispatch kept or dropped this run's content, so only its number goes on
 
 
-STREAMED = frozenset({Kind.SEGMENT, Kind.ABORT, Kind.FINISH})
-
-
 class Mark(NamedTuple):
     """The place where a subtransaction's changes start: a run, and the ordinal of the mark in its payload."""
 
