@@ -1,4 +1,4 @@
-"""Backlogs that strain a server: the target's lock table, and the publisher's standbys and VACUUM."""
+"""Backlogs that strain a server: the target's lock table, and the publisher's standbys, VACUUM and sender."""
 
 import sys
 
@@ -9,6 +9,11 @@ DECODING = "select count(*) from pg_stat_activity where application_name = 'walb
 
 def each_in_turn(database, count, statement):
     database.sql(f"do $$ begin for n in 1..{count} loop execute format('{statement}', n); commit; end loop; end $$")
+
+
+def impatient(module, limit):
+    """The command, with one of its time limits cut to half a second."""
+    return sys.executable, "-c", f"import walbeam.cli, walbeam.io.{module} as m; m.{limit} = 0.5; walbeam.cli.main()"
 
 
 def test_small_transactions_that_overflow_the_lock_table_together(pair):
@@ -58,11 +63,19 @@ def test_a_blocked_target_leaves_no_statement_open_on_the_publisher(pair):
     small_rows(pair, 2000)
     locker = pair.target.connect()
     locker.execute("lock table t")
-    impatient = "import walbeam.cli, walbeam.io.bulk; walbeam.io.bulk._LONGEST_CHUNK_S = 1; walbeam.cli.main()"
-    run = pair.walbeam.start("--streaming", "off", program=(sys.executable, "-c", impatient))
+    run = pair.walbeam.start("--streaming", "off", program=impatient("bulk", "_LONGEST_CHUNK_S"))
     run.wait_for(lambda: pair.source.value(DECODING))
     run.wait_for(lambda: not pair.source.value(DECODING))
     locker.rollback()
     pair.wait_confirmed()
     pair.assert_equal()
     run.stop()
+
+
+def test_a_publisher_that_answers_late_by_its_own_setting_is_waited_for(pair):
+    slow_filter = "for table t where (length(md5(repeat('x', size))) = 0)"
+    subscribe(pair, "create table t (size int)", publish=slow_filter)
+    pair.source.each("alter system set wal_sender_timeout = '5min'", "select pg_reload_conf()")
+    pair.source.sql("insert into t select 2000000 from generate_series(1, 300)")
+    result = pair.walbeam.sync("--streaming", "off", program=impatient("reader", "_SILENCE_LIMIT_S"), timeout=20)
+    assert "sent nothing" not in result.stderr

@@ -29,6 +29,7 @@ _TRICKLE, _TRICKLE_INTERVAL_S = 16 << 10, 10.0
 _FEEDBACK_INTERVAL_S, _LEAST_FEEDBACK_INTERVAL_S = 0.5, 0.1
 _PING_AFTER_S, _SILENCE_LIMIT_S = 5.0, 45.0
 _PARTING_S = 1.0
+_SENDER_TIMEOUT = "SELECT extract(epoch FROM current_setting('wal_sender_timeout')::interval)::float8"
 
 
 class Reader:
@@ -48,6 +49,8 @@ class Reader:
         self.stop = threading.Event()
         self._waker, self._woken = socket.socketpair()
         self._connection = connection
+        # While it passes over unpublished changes, the sender looks at pings only after half of its own timeout.
+        self._silence_limit_s = max(_SILENCE_LIMIT_S, 0.75 * connection.value(_SENDER_TIMEOUT))
         self._transport = open_transport(connection)
         self._pace = Pace(self._transport.socket)
         self._request = request
@@ -206,8 +209,8 @@ class Reader:
         self._pace.note(len(self._wire) - before)
         if len(self._wire) > before:
             self._heard_at = time.monotonic()
-        elif time.monotonic() - self._heard_at > _SILENCE_LIMIT_S:
-            raise TransientError(f"The publisher has sent nothing for {_SILENCE_LIMIT_S:.0f} s.")
+        elif time.monotonic() - self._heard_at > self._silence_limit_s:
+            raise TransientError(f"The publisher has sent nothing for {self._silence_limit_s:.0f} s.")
 
     def _receive_bulk(self, bulk: BulkDecoder) -> None:
         try:
