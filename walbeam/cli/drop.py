@@ -8,7 +8,7 @@ from walbeam.options import Subscription
 
 @click.command()
 @with_subscription(needs_source=False)
-@click.option("--force", is_flag=True, help="Go on without the publisher, and roll back open prepared transactions.")
+@click.option("--force", is_flag=True, help="Go on without the publisher, and give up what is unfinished.")
 def drop(subscription: Subscription, force: bool) -> None:
     """Remove the subscription's slots, origins, spill files and state. The data stays.
 
