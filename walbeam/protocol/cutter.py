@@ -16,6 +16,7 @@ from walbeam.protocol.scanner import HEADER, IDLE, ORDINARY, SEGMENT, SINGLE, Sc
 
 RUN_SIZE = 2 << 20
 _ROW_CHANGES = b"IUD"
+_BEGIN_FRAME = struct.Struct(">IcQqI")
 _IN_TRANSACTION = {ORDINARY, SINGLE, SEGMENT}
 _STATE_NAMES = {IDLE: "between transactions", SEGMENT: "in a stream segment"}
 
@@ -235,8 +236,10 @@ class RunCutter:
         decision, scanner = messages.decode(bytes(wire[at + HEADER : following])), self.scanner
         if not isinstance(decision, Ending) or decision.xid != prepare.xid or decision.lsn >= scanner.halt_lsn:
             return 0
-        if isinstance(decision, messages.RollbackPrepared):
-            scanner.drop_changes()
+        changes = scanner.payload.copy(scanner.boundary + _BEGIN_FRAME.size, scanner.payload.size)
+        scanner.payload.size = scanner.boundary
+        scanner.keep(_BEGIN_FRAME.pack(_BEGIN_FRAME.size - 4, b"B", prepare.lsn, decision.time, prepare.xid))
+        scanner.keep(changes if isinstance(decision, messages.CommitPrepared) else b"")
         if not (
             self._preparing and self._scan(struct.pack(">cxQQq", b"C", prepare.lsn, decision.end_lsn, decision.time))
         ):
@@ -375,7 +378,10 @@ class RunCutter:
         self._emit_streamed(stream, Kind.SEGMENT, subxids=subxids, counts=counts, **content)
 
     def _content(self) -> dict[str, Any]:
-        content = {"payload": self.scanner.payload.copy(0, self.scanner.payload.size), "tables": self._tables}
+        payload = self.scanner.payload.copy(0, self.scanner.payload.size)
+        if payload[4:5] == b"B":  # a part's run says whose it is, and a prepared one's commit is not known yet
+            payload = payload[_BEGIN_FRAME.size :]
+        content = {"payload": payload, "tables": self._tables}
         self._clear()
         return content
 

@@ -28,7 +28,6 @@ cdef class Scanner:
     cpdef bint is_unwanted(self, unsigned int relid) except -1
     cpdef int enter(self, unsigned int subxid) except -1
     cpdef int clear(self) except -1
-    cpdef int drop_changes(self) except -1
     cpdef int keep(self, bytes frames) except -1
     cpdef int add(self, bytes message) except -1
     cdef int frame(self, unsigned char kind, const unsigned char* data, Py_ssize_t start, Py_ssize_t end) except -1

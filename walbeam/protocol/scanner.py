@@ -135,11 +135,6 @@ class Scanner:
         self.admitted.clear()
         return 0
 
-    def drop_changes(self) -> int:
-        """Of the open transaction in a block."""
-        self.payload.size = self.boundary + 4 + _BEGIN_SIZE
-        return 0
-
     def keep(self, frames: bytes) -> int:
         return self.payload.put(frames, 0, len(frames))
 
