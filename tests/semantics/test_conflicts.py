@@ -1,6 +1,8 @@
 """The seven conflict types with each action, on plain and partitioned tables, and in streamed transactions."""
 
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -181,3 +183,33 @@ def test_a_parallel_writer_reports_its_conflict_with_the_finish_lsn(pair, action
     pair.walbeam("skip", lsn)
     pair.walbeam.sync()
     assert pair.target.sql("select * from t order by 1") == [(0, "before"), (700, "local")]
+
+
+LOCAL_CHURN = {
+    "keyless": "",
+    "watched": """create trigger watch before update on t for each row
+            execute function suppress_redundant_updates_trigger();
+        alter table t enable replica trigger watch""",
+    "overwritten": "alter table t add primary key (id); insert into t values (2, 0)",
+}
+
+
+@pytest.mark.parametrize("kind", LOCAL_CHURN)
+def test_a_row_that_local_writers_keep_replacing_still_gets_its_change(pair, kind):
+    subscribe(pair, "create table t as select 1 as id, 0 as n; alter table t replica identity full", "--no-copy-data")
+    pair.target.sql(f"alter table t add views int default 0; {LOCAL_CHURN[kind]}")
+    pair.source.sql("insert into t values (2, 1)" if kind == "overwritten" else "update t set n = 1")
+    hot, done = pair.target.value("select max(id) from t"), threading.Event()
+
+    def count_views(connection):
+        while not done.is_set():
+            connection.execute(f"update t set views = views + 1 where id = {hot}; select pg_sleep(0.05)")
+
+    with ThreadPoolExecutor() as pool:
+        for _ in range(3):
+            pool.submit(count_views, pair.target.connect(autocommit=True))
+        try:
+            pair.walbeam.sync("--on-conflict", "insert_exists=apply", timeout=20)
+        finally:
+            done.set()
+    pair.assert_equal()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import psycopg
 from psycopg.pq.abc import PGresult
 
-from walbeam.errors import RefusedError
+from walbeam.errors import RefusedError, TransientError
 from walbeam.io.calls import Calls, known, values_of
 from walbeam.io.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.connections import describe
@@ -97,6 +97,9 @@ class Case:
                 "no primary key or unique index on the target is covered by the publisher's replica identity, so the "
                 "row cannot be found. Add such an index, or set REPLICA IDENTITY FULL on the publisher's table"
             )
+        if operation != "insert" and self._table.matching is Matching.ANY_EQUAL:
+            # A statement that waits for another session's update misses the row, since it goes by ctid.
+            self._execute(self._call(self._statements.lock_row(self._nulls), self._key))
         if self._execute(self._referee.calls.for_change(self._run, self._change)) or operation == "insert":
             return
         local = self._pipe.run(self._call(self._statements.inspect_row(self._nulls), self._key))
@@ -109,10 +112,11 @@ class Case:
             if self._execute(self._referee.calls.for_change(self._run, self._change, guarded=False)):
                 return
         if self._sets_identity:
-            self._execute(
-                self._call(self._statements.rewrite_row(self._nulls, self._columns), self._key + self._values)
-            )
-        # Otherwise a BEFORE trigger has cancelled the change.
+            rewrite = self._statements.rewrite_row(self._nulls, self._columns)
+            if self._execute(self._call(rewrite, self._key + self._values)):
+                return
+        if not self._table.in_order:  # otherwise a BEFORE trigger has cancelled the change
+            raise TransientError(f"The row {_shown(self._own_key())} of {self._label} keeps changing on the target.")
 
     @property
     def _sets_identity(self) -> bool:

@@ -146,6 +146,11 @@ class Statements:
         text = f"SELECT to_json(t.*), {self._foreign} FROM {self._table} WHERE {self._finds_row(nulls, False)}"
         return Statement(text, self.row_types(self.key))
 
+    def lock_row(self, nulls: tuple[int, ...]) -> Statement:
+        """Locks the row's newest version, even where it then returns no row."""
+        text = f"SELECT FROM {self._table} WHERE {self._finds_row(nulls, False)} FOR NO KEY UPDATE"
+        return Statement(text, self.row_types(self.key))
+
     def rewrite_row(self, nulls: tuple[int, ...], columns: tuple[int, ...]) -> Statement:
         """UPDATE cannot give a GENERATED ALWAYS identity column a new value, so the row is deleted and inserted."""
         value = self._parameters(columns, len(self.key))
@@ -166,7 +171,7 @@ class Statements:
         conditions = [f"{self._stored(place)} {operator} {value(place)}" for place, operator in comparisons]
         conditions += [] if nulls is None else [f"NOT ({self._finds_row(nulls, False)})"]
         text = f"SELECT to_json(t.*), t.tableoid, t.ctid FROM {table} AS t WHERE {' AND '.join(conditions)} LIMIT 1"
-        return Statement(text, self.row_types(self.key + self.everything))
+        return Statement(f"{text} FOR NO KEY UPDATE", self.row_types(self.key + self.everything))  # so its ctid holds
 
     def render(self, columns: tuple[int, ...]) -> Statement:
         """Gives values as JSON. In the text format they stay text, since the target's types may refuse them."""
