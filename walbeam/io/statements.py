@@ -1,8 +1,8 @@
 """The SQL that applies changes: a whole set of them from arrays, or a single one.
 
 Both forms share their conditions, so they cannot disagree about which row a change means. Writers run with
-`enable_seqscan=off` and generic plans. The statements are shaped so that those plans suit a batch of any size, however
-stale the table's statistics are.
+`enable_seqscan=off` and generic plans. The statements are shaped so that those plans probe an index for each row,
+whatever the batch's size. Which index is still the planner's choice.
 """
 
 from __future__ import annotations
