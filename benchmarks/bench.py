@@ -67,6 +67,7 @@ class Bench(ExitStack):
         self.template.disconnect()
         target = Database(self.target_server, NAME, "template template strategy file_copy")
         run.callback(self.drop_slots)
+        run.callback(self._drop_origins)
         run.callback(target.drop)
         return target
 
@@ -77,6 +78,10 @@ class Bench(ExitStack):
         wait_for(lambda: not self.source.sql("select from pg_replication_slots where active"), "the slots' release")
         query = "select pg_drop_replication_slot(slot_name) from pg_replication_slots where slot_name <> %s"
         self.source.sql(query, [KEPT_SLOT])
+
+    def _drop_origins(self) -> None:
+        """They outlive their database, and a server has room for ten."""
+        self.template.sql("select pg_replication_origin_drop(roname) from pg_replication_origin")
 
     def compare(self, target: Database) -> None:
         found = digest(target)

@@ -12,7 +12,7 @@ from walbeam.io.statements import Statement, Statements
 from walbeam.protocol.batches import Delete, InOrder, Insert, ProbeAbsent, Update
 from walbeam.protocol.changes import UNCHANGED, Change, Row, read_changes
 from walbeam.protocol.messages import Truncate
-from walbeam.protocol.runs import Matching, Run, Table
+from walbeam.protocol.runs import Kind, Matching, Run, Table
 
 _IMPOSSIBLE = Call(Statement("SELECT WHERE false"), rows=1)  # sends a change to the replay, which says why
 _SAME_STAMP = f"SELECT WHERE {stamp_sql('$1::oid[]')} = $2::int8"
@@ -66,13 +66,14 @@ class Calls:
                     yield self.for_change(run, frame)
             return
         statements = self.statements(run.tables[operation.relid])
+        sort = run.kind is Kind.BLOCK  # a large transaction usually goes through its table in order already
         match operation:
             case Delete(_, rows, keys):
-                yield Call(statements.delete_set(), keys, True, rows)
+                yield Call(statements.delete_set(sort), keys, True, rows)
             case ProbeAbsent(_, _, keys):
                 yield Call(statements.probe_set(), keys, True, 0)
             case Update(_, rows, keys, columns, values, partial, unchanged):
-                yield Call(statements.update_set(columns, partial), keys + values + unchanged, True, rows)
+                yield Call(statements.update_set(columns, partial, sort), keys + values + unchanged, True, rows)
             case Insert(_, rows, values):
                 yield Call(statements.insert_set(), values, True, rows)
 

@@ -63,20 +63,20 @@ class Statements:
         rows, types = self._unnest(self.key, (), ())
         return Statement(f"SELECT FROM {self._table}, {rows} v WHERE {self._joins_key()}", types)
 
-    def delete_set(self) -> Statement:
-        start, rows, condition, types = self._find_set((), ())
+    def delete_set(self, sort: bool) -> Statement:
+        start, rows, condition, types = self._find_set((), (), sort)
         return Statement(f"{start}DELETE FROM {self._table} USING {rows} WHERE {condition}", types)
 
-    def update_set(self, columns: tuple[int, ...], partial: tuple[int, ...]) -> Statement:
+    def update_set(self, columns: tuple[int, ...], partial: tuple[int, ...], sort: bool) -> Statement:
         def value(place: int) -> str:
             new = f"v.c{place}"
             return f"CASE WHEN v.u{place} THEN t.{self._names[place]} ELSE {new} END" if place in partial else new
 
-        start, rows, condition, types = self._find_set(columns, partial)
+        start, rows, condition, types = self._find_set(columns, partial, sort)
         return Statement(start + self._update(columns, value, condition, rows), types)
 
     def _unnest(
-        self, keys: Sequence[int], values: Sequence[int], partial: Sequence[int]
+        self, keys: Sequence[int], values: Sequence[int], partial: Sequence[int], sort: bool = False
     ) -> tuple[str, tuple[int, ...]]:
         columns = self.mapping.columns
         items = [f"::{columns[place].stored_sql} AS k{place}" for place in keys]
@@ -88,7 +88,7 @@ class Statements:
         # In key order, neighbours share their index and heap pages. Rows that change their keys keep their order, since
         # one may free the key that the next takes.
         sortable = self.mapping.table.matching is Matching.KEY and self.mapping.ordered and not set(keys) & set(values)
-        order = f" ORDER BY {', '.join(f'k{place}' for place in keys)}" if keys and sortable else ""
+        order = f" ORDER BY {', '.join(f'k{place}' for place in keys)}" if sort and sortable else ""
         return f"(SELECT {selection}{order})", (*types, *[_BOOLEAN_ARRAY] * len(partial))
 
     def _joins_key(self) -> str:
@@ -97,9 +97,11 @@ class Statements:
         hide = not self.mapping.columns[first].type_sql.endswith("[]")
         return self._looks_up(lambda place: f"v.k{place}", any_of=first if hide else None)
 
-    def _find_set(self, columns: Sequence[int], partial: Sequence[int]) -> tuple[str, str, str, tuple[int, ...]]:
+    def _find_set(
+        self, columns: Sequence[int], partial: Sequence[int], sort: bool
+    ) -> tuple[str, str, str, tuple[int, ...]]:
         """Give a WITH clause, a FROM item `v`, the condition that joins it to `t`, and the parameters' types."""
-        rows, types = self._unnest(self.key, columns, partial)
+        rows, types = self._unnest(self.key, columns, partial, sort)
         if self.mapping.table.matching is Matching.KEY:
             return "", f"{rows} v", f"{self._joins_key()} AND NOT {self._foreign}", types
         # Equal rows are numbered on both sides, so each change gets one of its own. A FULL JOIN is never a nested loop.
