@@ -116,7 +116,7 @@ def test_an_unsupported_feature_is_named(engine, build, feature):
 
 
 def test_an_unknown_engine_is_refused():
-    with pytest.raises(PrerequisiteError, match="use direct or spark"):
+    with pytest.raises(PrerequisiteError, match="Use direct or spark"):
         open_engine("flink")
 
 
