@@ -24,8 +24,9 @@ from walbeam.io.backlog import WRITER_LIMIT, weight
 from walbeam.io.connections import Interrupted, describe
 from walbeam.io.writer import AfterStretch, Destination, Writer
 from walbeam.protocol.batches import Batch, Footprint
-from walbeam.protocol.changes import Change, frames, read_frames
-from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare, Truncate
+from walbeam.protocol.cells import count_changes
+from walbeam.protocol.changes import frames, read_frames
+from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare
 from walbeam.protocol.runs import Kind, Run
 
 # Called in its turn, just before each commit that moves the position. It may add to the open transaction.
@@ -249,7 +250,7 @@ class Applier:
             writer.rollback()
             self._commit_before(writer, run, refused.lsn)
             raise
-        writer.changes = sum(isinstance(frame, Change | Truncate) for _, frame in read_frames(run.payload, run.tables))
+        writer.changes = count_changes(run.payload)
 
     def _commit_in_halves(self, writer: Writer, run: Run, shortage: OutOfMemory) -> None:
         """Transactions that each fit in the target's lock table can overflow it together."""
@@ -267,14 +268,13 @@ class Applier:
 
     def _commit_before(self, writer: Writer, run: Run, lsn: int) -> None:
         """Commit the block's transactions that come before the refused one."""
-        last, end, transactions, changes, seen = None, 0, 0, 0, 0
+        last, end, transactions = None, 0, 0
         for at, frame in read_frames(run.payload, run.tables):
-            seen += isinstance(frame, Change | Truncate)
             if isinstance(frame, Commit) and frame.lsn < lsn:
-                last, end, transactions, changes = frame, at, transactions + 1, seen
+                last, end, transactions = frame, at, transactions + 1
         if last:
             writer.replay(run, 0, end)
-            writer.changes = changes
+            writer.changes = count_changes(run.payload[:end])
             self._commit(writer, run, last, transactions)
 
     def _end(self, writer: Writer, run: Run, ending: Ending) -> None:
