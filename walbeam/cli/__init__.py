@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import signal
 import sys
 
@@ -10,6 +11,9 @@ import click
 from walbeam.cli import check, cutover, demo, drop, resync, run, settings, skip, status, verify
 from walbeam.cli.common import ambient_options
 from walbeam.cli.logs import hide_passwords, log, set_up_logging
+
+_YOUNG_OBJECTS = 50_000  # at Python's default, collections take much of the time of loading Beam
+_SWITCH_S = 0.0005  # a server idles for as long as the thread that feeds it waits for the interpreter
 
 
 class _Commands(click.Group):
@@ -80,8 +84,11 @@ def _execute() -> int:
 
 
 def main() -> None:
+    gc.set_threshold(_YOUNG_OBJECTS)
+    sys.setswitchinterval(_SWITCH_S)
     set_up_logging("text")
     try:
         sys.exit(_execute())
     finally:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the outcome is settled
+        gc.freeze()  # or the exit would walk through all of Beam

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from walbeam.protocol.runs import Kind, Run
 
-SHARED_LIMIT = 40 << 20
+SHARED_LIMIT = 48 << 20
 WRITER_LIMIT = 12 << 20
 LAGGING_AFTER_S = 5.0
 _SMALLEST_BLOCK = 1 << 20
@@ -67,6 +67,10 @@ class Backlog:
         return self._load[None] == 0
 
     @property
+    def empty(self) -> bool:
+        return not self._unfinished
+
+    @property
     def running_dry(self) -> bool:
         """Whether the writers have nothing to go on with after their present run."""
         return len(self._unfinished) <= self._writers
@@ -74,7 +78,7 @@ class Backlog:
     @property
     def block_size(self) -> int:
         """The further the target is behind, the larger the blocks: they fold better, and touch each page less often."""
-        return min(max(self._load[None], _SMALLEST_BLOCK), SHARED_LIMIT // 4) // self._writers
+        return min(max(4 * self._load[None], _SMALLEST_BLOCK), SHARED_LIMIT // 4) // self._writers
 
     def is_lagging(self, writer: int) -> bool:
         """Read does not wait for such a writer: the rest of its transaction goes to files."""

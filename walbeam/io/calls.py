@@ -14,6 +14,7 @@ from walbeam.protocol.changes import UNCHANGED, Change, Row, read_changes
 from walbeam.protocol.messages import Truncate
 from walbeam.protocol.runs import Kind, Matching, Run, Table
 
+LEAST_SWEEP = 1000  # rows
 _IMPOSSIBLE = Call(Statement("SELECT WHERE false"), rows=1)  # sends a change to the replay, which says why
 _SAME_STAMP = f"SELECT WHERE {stamp_sql('$1::oid[]')} = $2::int8"
 
@@ -40,6 +41,13 @@ def values_of(change: Change, statements: Statements) -> Values:
     if len(values) == len(statements.everything):
         return Values(key, nulls, statements.everything, values)
     return Values(key, nulls, tuple(place for place, value in enumerate(new) if value is not UNCHANGED), values)
+
+
+def _planned(call: Call, sweep: bool) -> list[Call]:
+    """The server may plan a prepared statement anew at any execution."""
+    if not sweep:
+        return [call]
+    return [command("SET LOCAL enable_nestloop = off"), call, command("SET LOCAL enable_nestloop = on")]
 
 
 class Calls:
@@ -69,11 +77,14 @@ class Calls:
         sort = run.kind is Kind.BLOCK  # a large transaction usually goes through its table in order already
         match operation:
             case Delete(_, rows, keys):
-                yield Call(statements.delete_set(sort), keys, True, rows)
+                sweep = rows >= LEAST_SWEEP and statements.can_sweep(())
+                yield from _planned(Call(statements.delete_set(sort, sweep), keys, True, rows), sweep)
             case ProbeAbsent(_, _, keys):
                 yield Call(statements.probe_set(), keys, True, 0)
             case Update(_, rows, keys, columns, values, partial, unchanged):
-                yield Call(statements.update_set(columns, partial, sort), keys + values + unchanged, True, rows)
+                sweep = rows >= LEAST_SWEEP and statements.can_sweep(columns)
+                statement = statements.update_set(columns, partial, sort, sweep)
+                yield from _planned(Call(statement, keys + values + unchanged, True, rows), sweep)
             case Insert(_, rows, values):
                 yield Call(statements.insert_set(), values, True, rows)
 

@@ -15,7 +15,7 @@ import psycopg
 from walbeam.errors import ProtocolError, RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.backlog import Backlog
-from walbeam.io.bulk import BulkDecoder
+from walbeam.io.bulk import LEAST_BACKLOG, BulkDecoder
 from walbeam.io.connections import Connection, Interrupted, describe
 from walbeam.io.pace import Pace
 from walbeam.io.request import Request
@@ -29,6 +29,7 @@ _TRICKLE, _TRICKLE_INTERVAL_S = 16 << 10, 10.0
 _FEEDBACK_INTERVAL_S, _LEAST_FEEDBACK_INTERVAL_S = 0.5, 0.1
 _PING_AFTER_S, _SILENCE_LIMIT_S = 5.0, 45.0
 _PARTING_S = 1.0
+_BULK_LOOK_S = 0.01
 _SENDER_TIMEOUT = "SELECT extract(epoch FROM current_setting('wal_sender_timeout')::interval)::float8"
 
 
@@ -46,6 +47,7 @@ class Reader:
         self.halt_lsn = END_OF_LOG
         self.halt_is_final = True  # otherwise the reader waits at the halt for it to move
         self.halt_when_clear = False
+        self.has_declined_bulk = False  # the walsender was given a backlog
         self.stop = threading.Event()
         self._waker, self._woken = socket.socketpair()
         self._connection = connection
@@ -59,7 +61,8 @@ class Reader:
         self._backlog = backlog
         self._confirmed = confirmed
         self._wire = bytearray()
-        self._started = False
+        self._has_asked = self._started = False
+        self._first_position = cutter.position
         self._reported = 0
         self._heard_at = self._reported_at = self._flushed_at = self._position_at = self._changed_at = time.monotonic()
 
@@ -67,14 +70,15 @@ class Reader:
         """Returns once the slot, or `bulk`'s copy of it, is this reader's."""
         self._bulk = bulk
         if bulk is None:
-            self._start_walsender(self._cutter.position)
+            self._start_walsender(self._cutter.position, self.stop.is_set)
 
-    def _start_walsender(self, position: int) -> None:
+    def _start_walsender(self, position: int, gives_up: Callable[[], bool]) -> None:
         self._transport.start(self._request.start_command(position))
         earlier, self._wire = self._wire, bytearray()
         self._heard_at = time.monotonic()
+        self._has_asked = True
         while not self._started:
-            if self.stop.is_set():
+            if gives_up():
                 raise Interrupted("stopped")
             self._receive(0.1)
             while self._take_notices(0) and not self._started:
@@ -102,8 +106,12 @@ class Reader:
 
     def close(self) -> None:
         """Report the last position, and give the publisher a moment to take it and free the slot."""
+        if self._bulk:
+            self._bulk.close()
         deadline = time.monotonic() + _PARTING_S
         with contextlib.suppress(TransientError, psycopg.Error):
+            if self._bulk and not self._has_asked and self._confirmed() > self._first_position:
+                self._start_walsender(self._confirmed(), lambda: time.monotonic() > deadline)
             if self._started:
                 self._pace.set_lazy(False)
                 self.send_feedback(now=True)
@@ -111,8 +119,6 @@ class Reader:
             while self._started and time.monotonic() < deadline:
                 self._wire.clear()
                 self._receive(0.05)
-        if self._bulk:
-            self._bulk.close()
         for part in (self._transport.socket, self._connection, self._waker, self._woken):
             part.close()
 
@@ -215,19 +221,24 @@ class Reader:
     def _receive_bulk(self, bulk: BulkDecoder) -> None:
         try:
             if bulk.in_chunk:
-                self._listen(0.1, bulk.socket)
+                if self._backlog.empty:
+                    bulk.look_ahead(self.halt_lsn, self._confirmed())
+                self._listen(_BULK_LOOK_S, bulk.socket)
                 bulk.receive(self._wire)
-            if bulk.in_chunk:
+            if bulk.in_chunk or bulk.next_chunk(self.halt_lsn, self._confirmed()):
                 return
-            more = bulk.next_chunk(self.halt_lsn, self._confirmed())
         except psycopg.Error as error:  # the walsender has other limits, and will report a lasting cause
             raise RestartNeeded(f"The backlog cannot be read through SQL: {describe(error)}.", bulk=False) from None
         self._feed()
         self._flush(position=False)
-        if not more:
-            if self._cutter.has_open_streams and not (self._cutter.halted and self.halt_is_final):
-                raise RestartNeeded("A transaction goes on past the backlog.", bulk=False)  # it will be sent again
-            self._start_walsender(bulk.position)
-            slots.check_slot(bulk.connection, self._request.slot, bulk.position)  # it has been free for anyone to move
-            self._bulk = None
-            bulk.close()
+        if self._cutter.has_open_streams and not (self._cutter.halted and self.halt_is_final):
+            raise RestartNeeded("A transaction goes on past the backlog.", bulk=False)  # it will be sent again
+        # The walsender starts by reading the log again. With nothing new to send, it would only slow the target down.
+        if bulk.backlog <= 0 and (self._cutter.halted or not self._backlog.empty):
+            self._listen(0 if self._cutter.halted else 5 * _BULK_LOOK_S)
+            return
+        self.has_declined_bulk = bulk.backlog >= LEAST_BACKLOG
+        self._start_walsender(bulk.position, self.stop.is_set)
+        slots.check_slot(bulk.connection, self._request.slot, bulk.position)  # it has been free for anyone to move
+        self._bulk = None
+        bulk.close()

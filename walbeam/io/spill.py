@@ -9,21 +9,26 @@ import contextlib
 import os
 import re
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import pyarrow as pa
-from apache_beam.io.filesystem import BeamIOError
-from apache_beam.io.filesystems import FileSystems
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.protocol.runs import Piece
 
 _FOLDER_NAME = re.compile(r"/walbeam-\w+-[0-9a-f]{16}$")
 _SCHEMA = pa.schema([("sequence", pa.int64()), ("payload", pa.large_binary())])
+
+
+def _file_systems() -> Any:
+    import apache_beam as beam  # not a submodule: another thread may be loading the package, and they would deadlock
+
+    return beam.io.filesystems.FileSystems
 
 
 def spill_root(given: str | None) -> str:
@@ -48,7 +53,7 @@ def create_folder(folder: str) -> None:
     """Only this user can read it. Object stores have no folders, and rules of their own."""
     try:
         if "://" in folder:
-            FileSystems.get_filesystem(folder)
+            _file_systems().get_filesystem(folder)
         else:
             Path(folder).mkdir(mode=0o700, parents=True)
     except (OSError, ValueError) as error:
@@ -57,15 +62,19 @@ def create_folder(folder: str) -> None:
 
 
 def remove_folder(folder: str) -> None:
-    if _FOLDER_NAME.search(folder):  # the name comes from the target, so it is not trusted to be a spill folder's
-        remove_files([folder + "/" if "://" in folder else folder])
+    if not _FOLDER_NAME.search(folder):  # the name comes from the target, so it is not trusted to be a spill folder's
+        return
+    if "://" in folder:
+        remove_files([folder + "/"])
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def files_matching(prefix: str) -> dict[str, int]:
     """The size of each file whose path starts with the prefix."""
     try:
-        (found,) = FileSystems.match([prefix + "*"])
-    except BeamIOError:  # one was removed while they were listed
+        (found,) = _file_systems().match([prefix + "*"])
+    except OSError:  # one was removed while they were listed
         return {}
     return {file.path: file.size_in_bytes for file in found.metadata_list}
 
@@ -76,8 +85,8 @@ def remove_matching(prefix: str) -> None:
 
 def remove_files(paths: Iterable[str]) -> None:
     if chosen := list(paths):
-        with contextlib.suppress(BeamIOError):  # they may be gone already; the next start tries again
-            FileSystems.delete(chosen)
+        with contextlib.suppress(OSError):  # they may be gone already; the next start tries again
+            _file_systems().delete(chosen)
 
 
 def write(prefix: str, xid: int, pieces: Sequence[Piece]) -> list[Piece]:
@@ -88,7 +97,7 @@ def write(prefix: str, xid: int, pieces: Sequence[Piece]) -> list[Piece]:
         with _create_private(partial) as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
             for piece in pieces:
                 stream.write_batch(pa.record_batch([[piece.sequence], [piece.payload]], schema=_SCHEMA))
-        FileSystems.rename([partial], [path])
+        _file_systems().rename([partial], [path])
     except OSError as error:
         raise WalbeamError(
             f"Cannot write the spill file {path}: {error.strerror or error}. "
@@ -99,7 +108,7 @@ def write(prefix: str, xid: int, pieces: Sequence[Piece]) -> list[Piece]:
 
 def _create_private(path: str) -> IO[bytes]:
     if "://" in path:
-        return cast(IO[bytes], FileSystems.create(path))
+        return cast(IO[bytes], _file_systems().create(path))
     Path(path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # a cleaner of temporary files may have taken it
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
@@ -115,7 +124,7 @@ def load(pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 def _read(path: str) -> dict[int, bytes]:
     try:
-        with FileSystems.open(path) as file:
+        with _file_systems().open(path) as file:
             return {batch[0][0].as_py(): batch[1][0].as_py() for batch in pa.ipc.open_stream(file)}
     except (OSError, pa.ArrowInvalid) as error:
         raise TransientError(f"Cannot read the spill file {path}: {error}") from None

@@ -2,7 +2,8 @@
 
 Both forms share their conditions, so they cannot disagree about which row a change means. Writers run with
 `enable_seqscan=off` and generic plans. The statements are shaped so that those plans probe an index for each row,
-whatever the batch's size. Which index is still the planner's choice.
+whatever the batch's size. Which index is still the planner's choice. A large set instead finds all its rows in one
+*sweep* of the index, and must run with `enable_nestloop=off`.
 """
 
 from __future__ import annotations
@@ -63,16 +64,23 @@ class Statements:
         rows, types = self._unnest(self.key, (), ())
         return Statement(f"SELECT FROM {self._table}, {rows} v WHERE {self._joins_key()}", types)
 
-    def delete_set(self, sort: bool) -> Statement:
-        start, rows, condition, types = self._find_set((), (), sort)
+    def can_sweep(self, columns: Sequence[int]) -> bool:
+        """A sweep takes rows in any order, needs a hash join, and would search each partition for every key."""
+        mapping = self.mapping
+        if not self._can_reorder(columns) or len(self.key) > 1 or mapping.target.partitioned:
+            return False
+        return mapping.lookups[0].operator == "OPERATOR(pg_catalog.=)"
+
+    def delete_set(self, sort: bool, sweep: bool) -> Statement:
+        start, rows, condition, types = self._find_set((), (), sort, sweep)
         return Statement(f"{start}DELETE FROM {self._table} USING {rows} WHERE {condition}", types)
 
-    def update_set(self, columns: tuple[int, ...], partial: tuple[int, ...], sort: bool) -> Statement:
+    def update_set(self, columns: tuple[int, ...], partial: tuple[int, ...], sort: bool, sweep: bool) -> Statement:
         def value(place: int) -> str:
             new = f"v.c{place}"
             return f"CASE WHEN v.u{place} THEN t.{self._names[place]} ELSE {new} END" if place in partial else new
 
-        start, rows, condition, types = self._find_set(columns, partial, sort)
+        start, rows, condition, types = self._find_set(columns, partial, sort, sweep)
         return Statement(start + self._update(columns, value, condition, rows), types)
 
     def _unnest(
@@ -85,25 +93,30 @@ class Statements:
         elements = self.mapping.table.element_types
         types = [TEXT_ARRAY if elements[place] == TEXT else columns[place].array_oid for place in (*keys, *values)]
         selection = ", ".join(f"unnest(${number}){item}" for number, item in enumerate(items, 1))
-        # In key order, neighbours share their index and heap pages. Rows that change their keys keep their order, since
-        # one may free the key that the next takes.
-        sortable = self.mapping.table.matching is Matching.KEY and self.mapping.ordered and not set(keys) & set(values)
-        order = f" ORDER BY {', '.join(f'k{place}' for place in keys)}" if sort and sortable else ""
+        # In key order, neighbours share their index and heap pages.
+        order = f" ORDER BY {', '.join(f'k{place}' for place in keys)}" if sort and self._can_reorder(values) else ""
         return f"(SELECT {selection}{order})", (*types, *[_BOOLEAN_ARRAY] * len(partial))
 
-    def _joins_key(self) -> str:
+    def _can_reorder(self, columns: Sequence[int]) -> bool:
+        """Rows that change their keys keep their order, since one may free the key that the next takes."""
+        return self.mapping.table.matching is Matching.KEY and self.mapping.ordered and set(self.key).isdisjoint(columns)
+
+    def _joins_key(self, sweep: bool = False) -> str:
+        if sweep:
+            among = self._looks_up(lambda place: f"ANY ($1::{self.mapping.columns[place].stored_sql}[])")
+            return f"{among} AND {self._looks_up(lambda place: f'v.k{place}')}"
         # ANY is no clause for a hash or merge join. That leaves one plan: an index probe for each row of the batch.
         first = self.mapping.lookups[0].column
         hide = not self.mapping.columns[first].type_sql.endswith("[]")
         return self._looks_up(lambda place: f"v.k{place}", any_of=first if hide else None)
 
     def _find_set(
-        self, columns: Sequence[int], partial: Sequence[int], sort: bool
+        self, columns: Sequence[int], partial: Sequence[int], sort: bool, sweep: bool
     ) -> tuple[str, str, str, tuple[int, ...]]:
         """Give a WITH clause, a FROM item `v`, the condition that joins it to `t`, and the parameters' types."""
         rows, types = self._unnest(self.key, columns, partial, sort)
         if self.mapping.table.matching is Matching.KEY:
-            return "", f"{rows} v", f"{self._joins_key()} AND NOT {self._foreign}", types
+            return "", f"{rows} v", f"{self._joins_key(sweep)} AND NOT {self._foreign}", types
         # Equal rows are numbered on both sides, so each change gets one of its own. A FULL JOIN is never a nested loop.
         numbered = "SELECT *, row_number() OVER (PARTITION BY image) AS twin FROM"
         image = self._image(lambda place: f"k{place}")

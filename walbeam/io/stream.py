@@ -18,7 +18,7 @@ from walbeam.errors import PrerequisiteError, RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.applier import Applier
 from walbeam.io.backlog import Backlog
-from walbeam.io.bulk import open_bulk
+from walbeam.io.bulk import LEAST_BACKLOG, allows_bulk, open_bulk
 from walbeam.io.catalog import TableName
 from walbeam.io.connections import SILENCE_LIMIT_S, Interrupted, connect, describe, is_transient
 from walbeam.io.mapping import Mappings, Subscribed
@@ -117,8 +117,10 @@ class Stream:
         self.reader = Reader(source, request, self.cutter, self.backlog, lambda: min(self.position, self.confirm_limit))
         resources.callback(self.reader.close)
         try:
-            bulk = open_bulk(subscription.source, source, request, plan.position) if plan.cautions.bulk else None
-            self.reader.start(bulk)
+            is_behind = slots.current_lsn(source) - plan.position >= LEAST_BACKLOG
+            self.reader.has_declined_bulk = is_behind
+            wanted = is_behind and plan.cautions.bulk and allows_bulk(source, request)
+            self.reader.start(open_bulk(subscription.source, request, plan.position) if wanted else None)
         except psycopg.Error as error:
             raise error if is_transient(error) else self._explain(error) from None
 

@@ -26,7 +26,12 @@ from walbeam.protocol.lsn import format_lsn, to_datetime
 from walbeam.protocol.messages import Ending
 from walbeam.protocol.runs import Mark, Run
 
-_PLANNER_SETTINGS = {"enable_seqscan": "off", "plan_cache_mode": "force_generic_plan", "work_mem": "64MB"}
+_PLANNER_SETTINGS = {
+    "enable_seqscan": "off",
+    "enable_hashjoin": "on",
+    "plan_cache_mode": "force_generic_plan",
+    "work_mem": "64MB",
+}
 # The COMMIT follows in the same round trip, so a row that is not as expected has to raise an error.
 _ADVANCE = """
     WITH moved AS (

@@ -10,7 +10,8 @@ from contextlib import closing, contextmanager
 from walbeam.errors import RefusedError, TransientError
 from walbeam.io.log_directory import LogDirectory
 from walbeam.io.outbox import PART_SIZE, Outbox
-from walbeam.pipelines.context import Context, new_pipeline
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.graphs import new_pipeline
 from walbeam.runners import open_engine
 from walbeam.transforms.change_log import WriteChangeLog, connect_outbox
 

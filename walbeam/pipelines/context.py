@@ -6,10 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
-
-import apache_beam as beam
-from apache_beam.options.pipeline_options import PipelineOptions
+from typing import TYPE_CHECKING, Any
 
 from walbeam.errors import RefusedError
 from walbeam.io.catalog import TableName
@@ -20,8 +17,10 @@ from walbeam.io.store import Store, StoredSubscription, StoredTable
 from walbeam.io.stream import StreamPlan
 from walbeam.options import RunOptions, Subscription
 from walbeam.runners import Engine
-from walbeam.transforms.copy_rows import RowWork
-from walbeam.transforms.wiring import Wiring, wire
+
+if TYPE_CHECKING:
+    from walbeam.transforms.copy_rows import RowWork
+    from walbeam.transforms.wiring import Wiring
 
 _LONGEST_DELAY_S = 30.0
 
@@ -33,10 +32,6 @@ def retry_delay(failures: int) -> float:
 def log_retry(error: BaseException, delay: float) -> None:
     text = describe(error)
     logging.getLogger("walbeam").error("%s\nTrying again in %.1f s.", text[:1].upper() + text[1:], delay)
-
-
-def new_pipeline(engine: Engine, name: str, parallelism: int = 1) -> beam.Pipeline:
-    return beam.Pipeline(runner=engine.runner(name, parallelism), options=PipelineOptions(flags=[]))
 
 
 @dataclass
@@ -55,7 +50,7 @@ class Context:
     published: list[PublishedTable] = field(default_factory=list)
     rename: Callable[[TableName], TableName] = lambda name: name
     rewrite: RowWork | None = None  # the user's step and the change log, which both read the text format
-    wiring: Wiring = wire
+    wiring: Wiring | None = None  # the user's own
 
     def may_retry(self, error: BaseException) -> bool:
         return is_transient(error) or (isinstance(error, RefusedError) and not self.options.stops_on_error)

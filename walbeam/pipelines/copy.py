@@ -19,10 +19,9 @@ from walbeam.io.lease import connect_writer
 from walbeam.io.publications import base_types, published_tables
 from walbeam.io.slots import Snapshot
 from walbeam.io.store import Store, StoredTable
-from walbeam.pipelines.context import Context, new_pipeline
+from walbeam.pipelines.context import Context
 from walbeam.pipelines.membership import resync_command
 from walbeam.pipelines.subscribe import Export
-from walbeam.transforms.copy import CopyTables
 
 
 def _refuse_repetition(
@@ -74,9 +73,10 @@ class CopyRound:
                     copies = self._prepare(source, Store(target, subscription.name), snapshot)
                 self.ranges = {planned.table.oid: planned.ranges for planned in copies}
                 if workers := min(self.workers, sum(self.ranges.values())):
+                    from walbeam.pipelines import graphs
+
                     job = CopyJob(subscription, snapshot, sorted(copies, key=lambda planned: planned.pages))
-                    with new_pipeline(context.engine, f"walbeam {subscription.name}: copy", workers) as pipeline:
-                        pipeline | "Copy" >> CopyTables(job, workers, self.stop, context.rewrite)
+                    graphs.copy(context, job, workers, self.stop)
         except BaseException as error:
             self.error = error
         finally:

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import threading
 
-import apache_beam as beam
-
-from walbeam.errors import PrerequisiteError, WalbeamError
+from walbeam.errors import WalbeamError
 from walbeam.io import slots, spill
 from walbeam.io.connections import Interrupted
 from walbeam.io.lease import end_backends
-from walbeam.io.outbox import Recorder
 from walbeam.io.publications import base_types
 from walbeam.io.stream import Stream, StreamPlan
 from walbeam.io.watchdog import Watchdog
-from walbeam.pipelines.context import Context, new_pipeline
-from walbeam.transforms.apply import Sequencer
-from walbeam.transforms.step import Rewrite
-from walbeam.transforms.wiring import Ports
+from walbeam.pipelines.context import Context
 
 
 class Follower:
@@ -30,8 +24,7 @@ class Follower:
         self._context = context
         self._name = name
         work = context.rewrite
-        types = base_types(context.source) if work else {}
-        self._step = Rewrite(work.step if work else None, types)
+        self._types = base_types(context.source) if work else {}
         slots.free_slot(context.source, plan.slot)
         self.stream = Stream(plan)
         try:  # only now, since no one else can move a slot that is being read
@@ -41,7 +34,9 @@ class Follower:
             self.stream.close()
             raise
         if work and work.change_log:
-            recorder, applier = Recorder(plan.subscription.name, plan.slot, types), self.stream.applier
+            from walbeam.io.outbox import Recorder
+
+            recorder, applier = Recorder(plan.subscription.name, plan.slot, self._types), self.stream.applier
             applier.after_stretch, applier.before_commit = recorder.after_stretch, recorder.before_commit
         self._watchdog = Watchdog(context.store, lambda xid: slots.fate_of(context.source, xid))
         self._thread = threading.Thread(target=self._follow, name=name, daemon=True)
@@ -69,21 +64,13 @@ class Follower:
         spill.remove_matching(self.stream.spill_prefix)
         end_backends(self._context.store.connection, self.stream.backends)
 
-    def _wire(self, pipeline: beam.Pipeline, sequencer: Sequencer) -> None:
-        stream = self.stream
-        ports = Ports(stream.backlog, self._step, stream.spill_prefix, stream.writers > 1, sequencer)
-        self._context.wiring(pipeline, ports)
-        if self._step.is_missing:
-            raise PrerequisiteError("The wiring leaves out the step. Put `ports.step` between Read and Dispatch.")
-
     def _follow(self) -> None:
         stream = self.stream
-        sequencer = Sequencer(stream.applier, stream.backlog.finish)
         try:
             try:
-                with new_pipeline(self._context.engine, self._name) as pipeline:
-                    self._wire(pipeline, sequencer)
-                sequencer.check_complete()
+                from walbeam.pipelines import graphs
+
+                graphs.follow(self._context, self._name, stream, self._types)
             except Exception as error:
                 stream.fail(error)
             stream.finish()

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Literal, cast
 
-import apache_beam as beam
 import psycopg
 import tenacity
 
@@ -21,19 +20,18 @@ from walbeam.io.log_directory import LogDirectory
 from walbeam.io.presence import Presence
 from walbeam.io.store import Store
 from walbeam.options import RunOptions, Subscription
-from walbeam.pipelines.change_log import export_changes
 from walbeam.pipelines.context import Context, log_retry, retry_delay
 from walbeam.pipelines.customs import for_first_run, for_later_run, without_merging
 from walbeam.pipelines.subscribe import resume, subscribe
 from walbeam.pipelines.supervisor import Supervisor
 from walbeam.protocol.lsn import parse_lsn
 from walbeam.runners import Engine, open_engine
-from walbeam.transforms.copy_rows import RowWork
-from walbeam.transforms.step import Step
-from walbeam.transforms.wiring import Wiring, wire
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
+
+    from walbeam.transforms.step import Step
+    from walbeam.transforms.wiring import Wiring
 
 __all__ = ["Subscriber", "open_engine"]
 
@@ -42,6 +40,8 @@ _STEADY_S = 10.0  # a connection that lasts this long ends a series of failures,
 
 
 def _checked_name(step: Step) -> str:
+    import apache_beam as beam
+
     name: str = getattr(step, "__name__", type(step).__name__)
     try:
         beam.Map(step)
@@ -78,7 +78,7 @@ class Subscriber:
         *,
         step: Step | None = None,
         table_map: Mapping[str, str] | None = None,
-        wiring: Wiring = wire,
+        wiring: Wiring | None = None,
     ) -> None:
         self._subscription = subscription
         self._options = options = options or RunOptions()
@@ -191,14 +191,10 @@ class Subscriber:
             stored = store.subscription()
             context = Context(subscription, options, engine, source, store, lease.owner, stored, folder, self._wake)
             resources.callback(lambda: context.source.close())
-            directory = LogDirectory(customs.change_log) if customs.change_log else None
-            context.rewrite = RowWork(self._step, directory) if self._step or directory else None
             context.rename, context.wiring = without_merging(customs), self._wiring
             started, position = time.monotonic(), store.position()
             try:
-                with (
-                    export_changes(context, directory, self._stop, self._end_connection) if directory else nullcontext()
-                ):
+                with self._row_work(context, customs.change_log):
                     Supervisor(context, lease, export, self._until).run(self._disconnect)
             except Exception as error:
                 if position != self._position or time.monotonic() - started > _STEADY_S:
@@ -206,6 +202,17 @@ class Subscriber:
                 with suppress(WalbeamError, psycopg.Error):
                     store.note_error(error)
                 raise
+
+    def _row_work(self, context: Context, change_log: str | None) -> AbstractContextManager[None]:
+        """Set up the step and the change log, and give what writes the log's files while it is entered."""
+        if not (self._step or change_log):
+            return nullcontext()
+        from walbeam.pipelines.change_log import export_changes
+        from walbeam.transforms.copy_rows import RowWork
+
+        directory = LogDirectory(change_log) if change_log else None
+        context.rewrite = RowWork(self._step, directory)
+        return export_changes(context, directory, self._stop, self._end_connection) if directory else nullcontext()
 
     @staticmethod
     def _fresh_spill_folder(store: Store, root: str) -> str:

@@ -31,7 +31,6 @@ from walbeam.pipelines.leader import Leader
 from walbeam.pipelines.membership import reconcile
 from walbeam.pipelines.subscribe import Export
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
-from walbeam.transforms.wiring import wire
 
 log = logging.getLogger(__name__)
 _TURN_S, _SYNC_TURN_S, _HOLD_TURN_S = 0.4, 0.1, 0.04
@@ -122,7 +121,7 @@ class Supervisor:
         """So that `verify` and `cutover` do not catch up in another way than this run would."""
         options, defaults = self._context.options, RunOptions()
         rules = {kind: action for kind, action in options.on_conflict.items() if action != defaults.action_for(kind)}
-        particulars = {"on_conflict": rules or None, "own_wiring": self._context.wiring is not wire or None}
+        particulars = {"on_conflict": rules or None, "own_wiring": bool(self._context.wiring) or None}
         if any(self._context.stored.settings.get(key) != value for key, value in particulars.items()):
             query = "UPDATE walbeam.subscriptions SET settings = jsonb_strip_nulls(settings || $2) WHERE name = $1"
             self._store.connection.run(query, self._store.name, Jsonb(particulars))

@@ -20,7 +20,7 @@ from walbeam.io.publications import PublishedTable, published_tables
 from walbeam.io.store import Store, StoredTable
 from walbeam.options import Subscription
 from walbeam.pipelines.admin import find_table, open_publisher, open_store
-from walbeam.pipelines.context import new_pipeline
+from walbeam.pipelines.graphs import new_pipeline
 from walbeam.pipelines.meeting import Meeter, Meeting
 from walbeam.protocol.lsn import format_lsn
 from walbeam.runners import Engine, open_engine

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from walbeam.errors import PrerequisiteError
 from walbeam.runners.direct import DirectEngine
-from walbeam.runners.engine import Engine
-from walbeam.runners.stages import UnsupportedFeatureError
+from walbeam.runners.engine import Engine, UnsupportedFeatureError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -2,9 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
-from apache_beam.runners.runner import PipelineRunner
+from walbeam.errors import PrerequisiteError
+
+if TYPE_CHECKING:
+    from apache_beam.runners.runner import PipelineRunner
+
+
+class UnsupportedFeatureError(PrerequisiteError):
+    """The pipeline uses a part of Beam that walbeam's runners do not have."""
+
+    def __init__(self, feature: str, step: str = "") -> None:
+        super().__init__(feature, step)
+
+    def __str__(self) -> str:
+        feature, step = self.args
+        return f"walbeam's runners do not support {feature}, used by {step!r}; run it on another Beam runner"
 
 
 class Engine(Protocol):

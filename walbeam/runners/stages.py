@@ -19,19 +19,8 @@ from apache_beam.portability.api import beam_fn_api_pb2, beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import translations
 from apache_beam.runners.worker.bundle_processor import BeamTransformFactory
 
-from walbeam.errors import PrerequisiteError
 from walbeam.placement import ON_DRIVER
-
-
-class UnsupportedFeatureError(PrerequisiteError):
-    """The pipeline uses a part of Beam that walbeam's runners do not have."""
-
-    def __init__(self, feature: str, step: str = "") -> None:
-        super().__init__(feature, step)
-
-    def __str__(self) -> str:
-        feature, step = self.args
-        return f"walbeam's runners do not support {feature}, used by {step!r}; run it on another Beam runner"
+from walbeam.runners.engine import UnsupportedFeatureError
 
 
 class Kind(enum.Enum):
