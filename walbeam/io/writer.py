@@ -230,7 +230,7 @@ class Writer:
         cursor = self.connection.cursor()
         try:
             with cursor.copy(self._calls.statements(run.tables[operation.relid]).copy()) as copy:
-                copy.write(operation.data)
+                copy.write(memoryview(operation.data))
         except psycopg.Error as error:
             if is_transient(error):
                 raise

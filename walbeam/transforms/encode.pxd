@@ -9,7 +9,7 @@ cdef bytes _COPY_HEADER, _ESCAPES
 
 @cython.locals(tag=cython.uchar)
 cdef Py_ssize_t skip_cell(const unsigned char* data, Py_ssize_t at) noexcept
-@cython.locals(length=cython.uint)
+@cython.locals(length=Py_ssize_t)
 cdef int put_binary(Buffer out, const unsigned char* data, Py_ssize_t cell) except -1
 @cython.locals(out=Buffer)
 cdef Buffer _start_array(unsigned int element_type, Py_ssize_t rows)

@@ -31,8 +31,7 @@ def put_binary(out: Buffer, data: bytes | bytearray, cell: int) -> int:
     if data[cell] in (_NULL, _UNCHANGED):
         return out.put_u32(_NULL_LENGTH)
     length = read_u32(data, cell + 1)
-    out.put_u32(length)
-    return out.put(data, cell + 5, length)
+    return out.put(data, cell + 1, 4 + length)
 
 
 class ArrayWriter:

@@ -21,8 +21,8 @@ cdef class _Shape:
     cdef list vacated
 
 
-@cython.locals(count=Py_ssize_t, at=Py_ssize_t)
-cdef Py_ssize_t _count_frames(bytes payload) except -1
+@cython.locals(data=cython.p_const_uchar, rows=Py_ssize_t, inserts=Py_ssize_t, at=Py_ssize_t)
+cdef tuple _count_rows(bytes payload)
 
 
 @cython.final
@@ -35,7 +35,7 @@ cdef class Folder:
     cdef long long[::1] holder, origin, latest, next_life, twin, row_at, earlier
     cdef bytearray assumed_free
     cdef Py_ssize_t lives, versions, section_start, section_changes
-    cdef bint irregular
+    cdef bint keyed, irregular
     cdef public Py_ssize_t changes
     cdef public bint unfolded
 

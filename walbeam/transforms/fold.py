@@ -55,27 +55,32 @@ class _Shape:
         self.vacated: list[int] = []
 
 
-def _count_frames(payload: bytes) -> int:
-    count = 0
-    at = 0
-    while at + 5 <= len(payload) and read_u32(payload, at) > 0:
-        at += 4 + read_u32(payload, at)
-        count += 1
+def _count_rows(payload: bytes) -> tuple[int, int]:
+    """Give the number of row changes, and how many of them are inserts."""
+    data = payload
+    rows = inserts = at = 0
+    while at + 5 <= len(payload) and read_u32(data, at) > 0:
+        rows += data[at + 4] in (_INSERT, _UPDATE, _DELETE)
+        inserts += data[at + 4] == _INSERT
+        at += 4 + read_u32(data, at)
     if at != len(payload):
         raise ProtocolError("a run's payload is truncated")
-    return count
+    return rows, inserts
 
 
 class Folder:
-    def __init__(self, payload: bytes, tables: dict[int, Table]) -> None:
-        capacity = _count_frames(payload)
+    def __init__(self, payload: bytes, tables: dict[int, Table], all_keys: bool = True) -> None:
+        """Without `all_keys`, a payload of only inserts gets no index: it has nothing to fold."""
+        capacity, inserts = _count_rows(payload)
+        self.keyed = all_keys or inserts < capacity
+        most_keys = 2 * capacity - inserts if self.keyed else 0
         self.payload = payload
         self.data = payload
         self.tables = tables
         self.shapes: dict[int, _Shape] = {}
-        self.keys = KeyIndex(2 * capacity)
-        self.holder = numbers(2 * capacity)
-        self.assumed_free = bytearray(2 * capacity + 1)
+        self.keys = KeyIndex(most_keys)
+        self.holder = numbers(most_keys)
+        self.assumed_free = bytearray(most_keys + 1)
         self.origin = numbers(capacity)
         self.latest = numbers(capacity)
         self.next_life = numbers(capacity)
@@ -160,7 +165,7 @@ class Folder:
             for column in range(shape.width):  # a row filter can make such an insert out of an update
                 self.irregular = self.irregular or data[shape.new_cells[column]] == _UNCHANGED
             life = self.start_life(shape, _NONE)
-            if not shape.inserts_only:
+            if self.keyed and not shape.inserts_only:
                 self.arrive(shape, self.key_of(shape, True, False), life)
             return self.add_version(life, new_at)
         key = self.key_of(shape, not has_old, False)

@@ -17,10 +17,11 @@ from walbeam.transforms.fold import Folder
 def plan(run: Run, footprints: bool = False) -> Batch:
     if not run.payload:
         return Batch(run, [])
-    folder = Folder(run.payload, run.tables)
+    footprints = footprints and run.kind is Kind.BLOCK
+    folder = Folder(run.payload, run.tables, footprints)
     stretches = folder.fold(run.kind is Kind.SEGMENT)
     footprint = None
-    if footprints and run.kind is Kind.BLOCK:
+    if footprints:
         versions = {relid: table.version for relid, table in run.tables.items()}
         whole = frozenset(relid for relid, table in run.tables.items() if table.one_key)
         footprint = Footprint(versions, whole, folder.key_hashes(), folder.unfolded)
