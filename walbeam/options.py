@@ -136,7 +136,7 @@ class RunOptions:
 
     streaming: Streaming = Streaming.PARALLEL
     max_parallel_workers: int = 2
-    writers: int = 1
+    writers: int = 2
     max_sync_workers: int = 2
     spill_after: int = 8 << 20
     spill_dir: str | None = None

@@ -4,7 +4,8 @@ Who waits for whom, and why each wait ends:
 
 - Every commit, prepare and abort gets a *turn*, in the order of submission, and is done only in its turn.
 - A batch starts after the earlier turns whose rows it may touch: all of them, unless it is a block whose footprint
-  shows otherwise. Each writer takes its batches in order. So these waits point only backwards, and form no cycle.
+  shows otherwise. A block's inserts of new keys may have a head start. Each writer takes its batches in order. So these
+  waits point only backwards, and form no cycle.
 - A row lock on the target can point forwards: a writer may wait for a streamed transaction whose end comes later, or
   for a later block. The server cannot see that cycle. `Watchdog` does, and the stream restarts without the overlap.
 """
@@ -16,14 +17,14 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 from psycopg.errors import OutOfMemory
 
-from walbeam.errors import RefusedError, RestartNeeded, TransientError
+from walbeam.errors import PrerequisiteError, RefusedError, RestartNeeded, TransientError
 from walbeam.io.backlog import WRITER_LIMIT, weight
-from walbeam.io.connections import Interrupted, describe
+from walbeam.io.connections import Interrupted, UnreachableError, describe
+from walbeam.io.overlap import head_start, meet
 from walbeam.io.writer import AfterStretch, Destination, Writer
-from walbeam.protocol.batches import Batch, Footprint
+from walbeam.protocol.batches import Batch, Copy, Footprint
 from walbeam.protocol.cells import count_changes
 from walbeam.protocol.changes import frames, read_frames
 from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare
@@ -37,6 +38,7 @@ BeforeCommit = Callable[[Writer, Run, Ending], None]
 class _Job:
     batch: Batch
     after: int  # starts once this many turns are done
+    ahead: list[Copy]  # but these start at once
     turn: int | None
     done: Callable[[], None]
 
@@ -49,17 +51,6 @@ class Lane:
     writer: Writer | None = None
     thread: threading.Thread | None = None
     xid: int = 0  # of the streamed transaction that it holds
-
-
-def _meet(first: Footprint | None, second: Footprint | None) -> bool:
-    if first is None or second is None or first.everything or second.everything:
-        return True
-    shared = first.versions.keys() & second.versions.keys()
-    whole = first.whole_tables | second.whole_tables
-    if any(relid in whole or first.versions[relid] != second.versions[relid] for relid in shared):
-        return True
-    ours, theirs = (np.frombuffer(footprint.key_hashes, np.uint64) for footprint in (first, second))
-    return bool(shared) and np.intersect1d(ours, theirs, assume_unique=True).size > 0
 
 
 def _halves(run: Run) -> tuple[Run, ...]:
@@ -114,15 +105,16 @@ class Applier:
                 self._counts.update(run.counts)
             done()
             return
-        after = self._depends_on(batch)
+        after, ahead = self._depends_on(batch)
         with self._changed:
             turn = None
             if run.ending or run.kind is Kind.ABORT:
                 turn = self._turns
                 self._turns += 1
                 self._open_turns.append((turn, batch.footprint))
-            lane = self._lane_for(run, follows_last=after >= self._turns - 1 or self._turns_done >= self._turns - 1)
-            lane.jobs.append(_Job(batch, after, turn, done))
+            follows_last = self._turns - 1 <= (self._turns_done if ahead else max(after, self._turns_done))
+            lane = self._lane_for(run, follows_last)
+            lane.jobs.append(_Job(batch, after, ahead, turn, done))
             lane.load += weight(run)
             self._open(lane)
             self._changed.notify_all()
@@ -152,12 +144,13 @@ class Applier:
             lane.thread = threading.Thread(target=self._work, args=(lane,), name=lane.purpose, daemon=True)
             lane.thread.start()
 
-    def _depends_on(self, batch: Batch) -> int:
+    def _depends_on(self, batch: Batch) -> tuple[int, list[Copy]]:
         if batch.run.kind is Kind.ABORT:  # at once, since an earlier writer may be waiting for its locks
-            return 0
+            return 0, []
         with self._changed:
             earlier = list(self._open_turns)
-        return next((turn + 1 for turn, footprint in reversed(earlier) if _meet(footprint, batch.footprint)), 0)
+        after = next((turn + 1 for turn, footprint in reversed(earlier) if meet(footprint, batch.footprint)), 0)
+        return after, head_start(batch, [footprint for _, footprint in earlier]) if after else []
 
     def _lane_for(self, run: Run, follows_last: bool) -> Lane:
         if run.writer is not None:
@@ -172,11 +165,19 @@ class Applier:
         if self._stop.is_set():
             raise Interrupted("stopped")
 
+    def _connect(self, lane: Lane) -> Writer:
+        try:
+            return Writer(self._destination, lane.purpose, self._stop)
+        except (PrerequisiteError, UnreachableError) as error:  # such as no free origin or connection
+            if not any(other.thread for other in self._ordinary[1:]):
+                raise
+            raise RestartNeeded(f"{error} Going on with one writer.", several_writers=False) from None
+
     def _work(self, lane: Lane) -> None:
         try:
-            lane.writer = Writer(self._destination, lane.purpose, self._stop)
+            lane.writer = self._connect(lane)
             while True:
-                self._wait(lambda: lane.jobs and self._turns_done >= lane.jobs[0].after)
+                self._wait(lambda: lane.jobs and (lane.jobs[0].ahead or self._turns_done >= lane.jobs[0].after))
                 self._take_next(lane, lane.writer)
         except Interrupted:
             pass
@@ -236,7 +237,7 @@ class Applier:
     def _apply_block(self, writer: Writer, job: _Job) -> None:
         batch, run = job.batch, job.batch.run
         alone = self._turns_done == job.turn
-        if writer.try_block(batch):
+        if writer.try_block(batch, job.ahead, lambda: self._wait(lambda: self._turns_done >= job.after)):
             return
         self._await_turn(job)
         if not alone and writer.try_block(batch):

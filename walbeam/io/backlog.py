@@ -22,7 +22,7 @@ def weight(run: Run) -> int:
 
 class Backlog:
     def __init__(self, writers: int = 1) -> None:
-        self._writers = writers  # of ordinary transactions
+        self._shares = max(1, writers - 1)  # a second writer only fills gaps, and is not worth smaller blocks
         self._changed = threading.Condition()
         self._waiting: deque[Run] = deque()
         self._unfinished: dict[int, tuple[int | None, int, float]] = {}  # sequence -> writer, weight, time read
@@ -73,12 +73,12 @@ class Backlog:
     @property
     def running_dry(self) -> bool:
         """Whether the writers have nothing to go on with after their present run."""
-        return len(self._unfinished) <= self._writers
+        return len(self._unfinished) <= self._shares
 
     @property
     def block_size(self) -> int:
         """The further the target is behind, the larger the blocks: they fold better, and touch each page less often."""
-        return min(max(4 * self._load[None], _SMALLEST_BLOCK), SHARED_LIMIT // 4) // self._writers
+        return min(max(4 * self._load[None] // self._shares, _SMALLEST_BLOCK), SHARED_LIMIT // 4) // self._shares
 
     def is_lagging(self, writer: int) -> bool:
         """Read does not wait for such a writer: the rest of its transaction goes to files."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 
@@ -84,11 +84,18 @@ class Writer:
         self._open = False
         self.changes = 0
 
-    def try_block(self, batch: Batch) -> bool:
-        """Apply a block as planned. If anything is not as expected, roll back and say so."""
+    def try_block(self, batch: Batch, ahead: Sequence[Copy] = (), pause: Callable[[], None] = lambda: None) -> bool:
+        """Apply a block as planned. If anything is not as expected, roll back and say so.
+
+        The operations in `ahead` go first, and the rest after `pause`.
+        """
         if batch.changes:
             self._begin()
-            if not self._try(batch.run, batch.stretches[0].operations):
+            early = {id(copy) for copy in ahead}
+            rest = [operation for operation in batch.stretches[0].operations if id(operation) not in early]
+            if copied := all(self._copy(batch.run, copy) for copy in ahead):
+                pause()
+            if not (copied and self._try(batch.run, rest)):
                 self.rollback()
                 return False
         self.changes += batch.changes
@@ -217,7 +224,8 @@ class Writer:
                     return False
             elif not all(self._copy(run, copy) for copy in group if isinstance(copy, Copy)):
                 return False
-        return not (operations and isinstance(operations[-1], Copy)) or self._attempt([self._calls.same_tables(run)])
+        is_checked = operations and not isinstance(operations[-1], Copy)
+        return bool(is_checked) or self._attempt([self._calls.same_tables(run)])
 
     def _calls_for(self, run: Run, operations: list[Operation]) -> Iterator[Call]:
         for operation in operations:

@@ -69,6 +69,7 @@ class Footprint(NamedTuple):
 
     versions: dict[int, int]  # relid -> version of the definition
     whole_tables: frozenset[int]
+    freeing_tables: frozenset[int]  # in which a row is deleted or leaves its key
     key_hashes: bytes  # 8 bytes each
     everything: bool
 

@@ -17,7 +17,7 @@ cdef class _Shape:
     cdef Py_ssize_t width, key_width, first_life, last_life
     cdef long long[::1] key, old_cells, new_cells
     cdef unsigned char value_tag
-    cdef bint unique, inserts_only, in_order, listed, moved
+    cdef bint unique, inserts_only, in_order, listed, moved, frees
     cdef list vacated
 
 
@@ -38,6 +38,7 @@ cdef class Folder:
     cdef bint keyed, irregular
     cdef public Py_ssize_t changes
     cdef public bint unfolded
+    cdef public set freeing_tables
 
     @cython.locals(
         data=cython.p_const_uchar, at=Py_ssize_t, following=Py_ssize_t, start=Py_ssize_t, end=Py_ssize_t,

@@ -50,7 +50,7 @@ class _Shape:
         self.old_cells = numbers(self.width)
         self.new_cells = numbers(self.width)
         self.listed = False
-        self.moved = False
+        self.moved = self.frees = False
         self.first_life = self.last_life = _NONE
         self.vacated: list[int] = []
 
@@ -89,6 +89,7 @@ class Folder:
         self.earlier = numbers(capacity)
         self.lives = self.versions = self.changes = 0
         self.unfolded = False  # some changes have no keys in the index
+        self.freeing_tables: set[int] = set()
         self.operations: list[Operation] = []
 
         # The section: the changes since the last flush.
@@ -171,6 +172,7 @@ class Folder:
         key = self.key_of(shape, not has_old, False)
         life = self.leave(shape, key)
         new_key = _NONE if kind == _DELETE else self.key_of(shape, True, True) if has_old else key
+        shape.frees = shape.frees or new_key != key
         if new_key != key and self.assumed_free[key] == 1:
             self.assumed_free[key] = 2
             shape.vacated.append(key)
@@ -259,6 +261,8 @@ class Folder:
         for shape in self.touched:
             if not self.irregular:
                 operations += self.net_effect(shape)
+            if shape.frees:
+                self.freeing_tables.add(shape.relid)
             shape.listed = shape.moved = False
             shape.first_life = _NONE
             shape.vacated = []

@@ -24,7 +24,7 @@ def plan(run: Run, footprints: bool = False) -> Batch:
     if footprints:
         versions = {relid: table.version for relid, table in run.tables.items()}
         whole = frozenset(relid for relid, table in run.tables.items() if table.one_key)
-        footprint = Footprint(versions, whole, folder.key_hashes(), folder.unfolded)
+        footprint = Footprint(versions, whole, frozenset(folder.freeing_tables), folder.key_hashes(), folder.unfolded)
     return Batch(run, stretches, folder.changes, footprint)
 
 
