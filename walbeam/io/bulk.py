@@ -22,12 +22,15 @@ import psycopg
 from walbeam.errors import RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.chunks import ChunkSource
-from walbeam.io.connections import SILENCE_LIMIT_S, Connection, connect
+from walbeam.io.connections import Connection
+from walbeam.io.dialer import Dialer
 from walbeam.io.request import Request
 from walbeam.options import Streaming
 from walbeam.protocol.lsn import format_lsn
 
+PURPOSE = "backlog"
 LEAST_BACKLOG = 16 << 20
+_WORTH_A_RESTART = 64 << 20
 _FIRST_CHUNK, _LEAST_CHUNK, _LARGEST_CHUNK = 6 << 20, 16 << 20, 96 << 20
 _BORDER = 64 << 10  # chunks end between pages of the log, so that each record starts in exactly one
 _LONGEST_REREAD = 416 << 20
@@ -54,15 +57,15 @@ def allows_bulk(replication: Connection, request: Request) -> bool:
     return request.streaming is Streaming.OFF or not replication.value(f"SELECT {_STREAMS_EARLY}")
 
 
-def open_bulk(dsn: str, request: Request, position: int) -> BulkDecoder | None:
+def open_bulk(dialer: Dialer, request: Request, position: int) -> BulkDecoder | None:
     """Give None if the walsender has to do it."""
-    source = _open_source(dsn, request)
-    return BulkDecoder(dsn, source, request, position) if source else None
+    source = _open_source(dialer, request)
+    return BulkDecoder(dialer, source, request, position) if source else None
 
 
-def _open_source(dsn: str, request: Request, spare_slots: int = 0) -> ChunkSource | None:
+def _open_source(dialer: Dialer, request: Request, spare_slots: int = 0) -> ChunkSource | None:
     with suppress(psycopg.Error, TransientError):  # such as no free slot or connection
-        connection = connect(dsn, "publisher", "backlog", patience_s=SILENCE_LIMIT_S)
+        connection = dialer.take(PURPOSE)
         with suppress(psycopg.Error, TransientError):
             slot = slots.find_slot(connection, request.slot)
             has_room = not spare_slots or connection.value(_FREE_SLOTS) > spare_slots
@@ -72,16 +75,24 @@ def _open_source(dsn: str, request: Request, spare_slots: int = 0) -> ChunkSourc
     return None
 
 
-def _suits(messages: int, size: int, log_size: int) -> bool:
+def is_worth_a_restart(connection: Connection, slot_name: str, position: int, halt_lsn: int) -> bool:
+    """Whether a stream whose walsender has got to `position` is far enough behind."""
+    if min(slots.current_lsn(connection), halt_lsn) - position < _WORTH_A_RESTART:
+        return False
+    slot = slots.find_slot(connection, slot_name)
+    return bool(slot and not slot.failover and position - (slot.restart_lsn or 0) <= _LONGEST_REREAD // 2)
+
+
+def suits(messages: int, size: int, log_size: int) -> bool:
     """SQL gains on each message, and loses on each byte."""
     return messages * _MOST_LOG_PER_MESSAGE >= log_size and size <= messages * _LARGEST_MEAN_MESSAGE
 
 
 class BulkDecoder:
-    def __init__(self, dsn: str, source: ChunkSource, request: Request, position: int) -> None:
+    def __init__(self, dialer: Dialer, source: ChunkSource, request: Request, position: int) -> None:
         self.position = position  # all transactions below it have been received
         self.backlog = 0  # the log past that, at the last look
-        self._dsn = dsn
+        self._dialer = dialer
         self._request = request
         self._asked: deque[ChunkSource] = deque()  # in the order of their chunks
         self._idle = [source]  # the last one has read furthest
@@ -126,7 +137,7 @@ class BulkDecoder:
             return
         if not self._has_tried_second:
             self._has_tried_second = True
-            self._idle += filter(None, [_open_source(self._dsn, self._request, _SPARE_SLOTS)])
+            self._idle += filter(None, [_open_source(self._dialer, self._request, _SPARE_SLOTS)])
         if self._idle:
             self._confirm_if_due(confirmed)
             start = self._asked[0].end
@@ -148,7 +159,7 @@ class BulkDecoder:
             return
         self._idle.append(self._asked.popleft())
         self.position = max(self.position, source.position)
-        self._suited = _suits(source.messages, source.size, self.position - source.start)
+        self._suited = suits(source.messages, source.size, self.position - source.start)
         wire += struct.pack(">cIcQ9x", b"d", 22, b"k", self.position)
         if self._asked and self.position < source.end:  # it was cut short, so the next would leave a gap
             self._asked.pop().close()
@@ -181,7 +192,7 @@ class BulkDecoder:
         if self._request.streaming is Streaming.AUTO or self._running & self._running_xids():
             return False
         messages, size = self._idle[-1].sample(_SAMPLE)
-        return _suits(messages, 3 * size, _SAMPLE)  # nothing overlaps with decoding it, so its rows must be smaller
+        return suits(messages, 3 * size, _SAMPLE)  # nothing overlaps with decoding it, so its rows must be smaller
 
     def _running_xids(self) -> set[str]:
         return {xid for (xid,) in self.connection.rows(_RUNNING)}

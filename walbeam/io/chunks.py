@@ -36,8 +36,7 @@ class ChunkSource:
         self.in_chunk = False
         self._request = request
         self._slot = f"walbeam_backlog_{secrets.token_hex(8)}"
-        connection.configure(_SETTINGS)
-        connection.run(_LIMIT_FILES)
+        connection.configure(_SETTINGS, f"({_LIMIT_FILES})")
         self.position: int = connection.value(_COPY_SLOT, request.slot, self._slot)
         self.restart_lsn = 0  # where the next chunk will start to read; known after the first
         self._transport = open_transport(connection)
@@ -45,8 +44,6 @@ class ChunkSource:
         self._rows = bytearray()
 
     def ask(self, start: int, end: int, streaming: Streaming) -> None:
-        if streaming is Streaming.PARALLEL:  # changes that stay in the processor's cache are decoded a fifth faster
-            self.connection.configure({"logical_decoding_work_mem": "8MB"})
         changes = self._changes("get", start, end, streaming)
         self._transport.start(f"COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")
         self.start, self.end, self.in_chunk, self.asked_at = start, end, True, time.monotonic()

@@ -46,6 +46,9 @@ _SETTINGS = {
     "idle_in_transaction_session_timeout": "0",
     "idle_session_timeout": "0",
 }
+# This runs before the search path is emptied.
+_USES_GSS = """(
+    SELECT encrypted FROM pg_catalog.pg_stat_gssapi WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid())"""
 _KEEPALIVES = {"keepalives_idle": "20", "keepalives_interval": "5", "keepalives_count": "4"}
 _CONNECT_TIMEOUT_S = 10
 _FREE_TEXT = ("password", "sslpassword", "oauth_client_secret", "options")
@@ -72,6 +75,7 @@ class Connection(psycopg.Connection[TupleRow]):
     """In autocommit mode, with `$1` placeholders. A `pg_lsn` is read as an int. No wait on it has to be endless."""
 
     side: Side = "target"
+    is_encrypted = False
     patience_s: float | None = None
     stop: threading.Event | None = None
     waiting_since: float | None = None
@@ -121,9 +125,10 @@ class Connection(psycopg.Connection[TupleRow]):
         """Give the number of rows affected."""
         return self.execute(query, parameters or None).rowcount
 
-    def configure(self, settings: dict[str, str]) -> None:
+    def configure(self, settings: dict[str, str], question: str = "NULL") -> Any:
+        """Give the value of `question`, an expression that shares the round trip."""
         calls = (f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)" for name, value in settings.items())
-        self.run("SELECT " + ", ".join(calls))
+        return self.value(f"SELECT {question}, {', '.join(calls)}")
 
 
 def quote(*names: str) -> str:
@@ -198,7 +203,9 @@ def connect(
     if version < OLDEST_VERSION:
         connection.close()
         raise PrerequisiteError(f"The {side} runs PostgreSQL {version // 10000}. walbeam needs 14 or later.")
-    connection.configure(_SETTINGS | ({"transaction_timeout": "0"} if version >= 170000 else {}))
+    settings = _SETTINGS | ({"transaction_timeout": "0"} if version >= 170000 else {})
+    uses_gss = connection.configure(settings, _USES_GSS if side == "publisher" else "false")
+    connection.is_encrypted = connection.pgconn.ssl_in_use or bool(uses_gss)
     return connection
 
 

@@ -184,19 +184,22 @@ def _lineage(oid: int | None, classes: dict[int, _Class]) -> list[int]:
 def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> Iterator[tuple[int, _Offer]]:
     version = connection.info.server_version
     generated = "pubgencols = 's'" if version >= 180000 else "false"
+    details = "prqual IS NOT NULL, prattrs::int2[]" if version >= 150000 else "false, NULL"
+    namespaces = "ARRAY(SELECT ARRAY[pnnspid, oid] FROM pg_publication_namespace WHERE pnpubid = p.oid)"
     found = connection.rows(
-        f"SELECT oid, puballtables, pubviaroot, {generated} FROM pg_publication WHERE pubname = $1", name
+        f"""SELECT oid, puballtables, pubviaroot, {generated}, {namespaces if version >= 150000 else "NULL"}, ARRAY(
+                SELECT json_build_array(prrelid::int8, oid::int8, {details}) FROM pg_publication_rel
+                WHERE prpubid = p.oid)
+            FROM pg_publication p WHERE pubname = $1""",
+        name,
     )
     if not found:
         raise PrerequisiteError(
             f"The publication {name} has been dropped, and its changes are no longer sent. {START_OVER}"
         )
-    publication, all_tables, via_root, sends_generated = found[0]
-    details = "prqual IS NOT NULL, prattrs::int2[]" if version >= 150000 else "false, NULL"
-    query = f"SELECT prrelid, oid, {details} FROM pg_publication_rel WHERE prpubid = $1::oid"
-    listed = {relid: entry for relid, *entry in connection.rows(query, publication)}
-    query = "SELECT pnnspid, oid FROM pg_publication_namespace WHERE pnpubid = $1::oid"
-    schemas = dict(connection.rows(query, publication)) if version >= 150000 else {}
+    publication, all_tables, via_root, sends_generated, schema_entries, table_entries = found[0]
+    listed = {relid: entry for relid, *entry in table_entries}
+    schemas = dict(schema_entries or ())
 
     def broad_reasons(oid: int) -> list[str]:
         entry = schemas.get(classes[oid].namespace)

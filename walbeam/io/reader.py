@@ -15,11 +15,12 @@ import psycopg
 from walbeam.errors import ProtocolError, RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.backlog import Backlog
-from walbeam.io.bulk import LEAST_BACKLOG, BulkDecoder
+from walbeam.io.bulk import BulkDecoder, suits
 from walbeam.io.connections import Connection, Interrupted, describe
 from walbeam.io.pace import Pace
 from walbeam.io.request import Request
 from walbeam.io.transport import open_transport, stream_ended, take_notice
+from walbeam.protocol.cells import count_changes
 from walbeam.protocol.cutter import RunCutter
 from walbeam.protocol.lsn import END_OF_LOG, POSTGRES_EPOCH
 
@@ -47,7 +48,6 @@ class Reader:
         self.halt_lsn = END_OF_LOG
         self.halt_is_final = True  # otherwise the reader waits at the halt for it to move
         self.halt_when_clear = False
-        self.has_declined_bulk = False  # the walsender was given a backlog
         self.stop = threading.Event()
         self._waker, self._woken = socket.socketpair()
         self._connection = connection
@@ -62,9 +62,16 @@ class Reader:
         self._confirmed = confirmed
         self._wire = bytearray()
         self._has_asked = self._started = False
-        self._first_position = cutter.position
+        self._first_position = self._passed_on = cutter.position
+        self._has_small_rows = False
         self._reported = 0
         self._heard_at = self._reported_at = self._flushed_at = self._position_at = self._changed_at = time.monotonic()
+
+    @property
+    def waits_for_small_rows(self) -> bool:
+        """Whether the walsender is busy with small transactions, and the writers keep up with it."""
+        busy = self._pace.lazy and self._has_small_rows and not self._cutter.has_open_streams
+        return busy and self._backlog.running_dry
 
     def start(self, bulk: BulkDecoder | None) -> None:
         """Returns once the slot, or `bulk`'s copy of it, is this reader's."""
@@ -198,6 +205,11 @@ class Reader:
                 self._position_at = self._flushed_at
             if any(run.payload for run in runs):
                 self._changed_at = self._flushed_at
+            if self._pace.lazy:
+                messages = sum(count_changes(run.payload) + 2 * run.transactions for run in runs)
+                size, log_size = sum(len(run.payload) for run in runs), self._cutter.position - self._passed_on
+                self._has_small_rows = log_size > 0 and suits(messages, size, log_size)
+            self._passed_on = self._cutter.position
             self._backlog.put(runs)
             runs.clear()
 
@@ -237,7 +249,6 @@ class Reader:
         if bulk.backlog <= 0 and (self._cutter.halted or not self._backlog.empty):
             self._listen(0 if self._cutter.halted else 5 * _BULK_LOOK_S)
             return
-        self.has_declined_bulk = bulk.backlog >= LEAST_BACKLOG
         self._start_walsender(bulk.position, self.stop.is_set)
         slots.check_slot(bulk.connection, self._request.slot, bulk.position)  # it has been free for anyone to move
         self._bulk = None

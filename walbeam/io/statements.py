@@ -99,7 +99,9 @@ class Statements:
 
     def _can_reorder(self, columns: Sequence[int]) -> bool:
         """Rows that change their keys keep their order, since one may free the key that the next takes."""
-        return self.mapping.table.matching is Matching.KEY and self.mapping.ordered and set(self.key).isdisjoint(columns)
+        return (
+            self.mapping.table.matching is Matching.KEY and self.mapping.ordered and set(self.key).isdisjoint(columns)
+        )
 
     def _joins_key(self, sweep: bool = False) -> str:
         if sweep:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -18,9 +19,10 @@ from walbeam.errors import PrerequisiteError, RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.applier import Applier
 from walbeam.io.backlog import Backlog
-from walbeam.io.bulk import LEAST_BACKLOG, allows_bulk, open_bulk
+from walbeam.io.bulk import LEAST_BACKLOG, allows_bulk, is_worth_a_restart, open_bulk
 from walbeam.io.catalog import TableName
-from walbeam.io.connections import SILENCE_LIMIT_S, Interrupted, connect, describe, is_transient
+from walbeam.io.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe, is_transient
+from walbeam.io.dialer import Dialer
 from walbeam.io.mapping import Mappings, Subscribed
 from walbeam.io.publications import PublishedTable, base_types
 from walbeam.io.reader import Reader
@@ -31,6 +33,8 @@ from walbeam.options import Origin, RunOptions, Streaming, Subscription
 from walbeam.protocol.cutter import RunCutter
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.routing import Router
+
+_BULK_INTERVAL_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class StreamPlan:
 
 
 class Stream:
-    def __init__(self, plan: StreamPlan) -> None:
+    def __init__(self, plan: StreamPlan, dialer: Dialer) -> None:
         self.plan = plan
         self.spill_prefix = f"{plan.spill_folder}/{secrets.token_hex(6)}"
         self.confirm_limit = END_OF_LOG
@@ -86,12 +90,12 @@ class Stream:
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._read, name=f"reader of {plan.slot}", daemon=True)
         with ExitStack() as resources:
-            self._open(resources)
+            self._open(resources, dialer)
             self._resources = resources.pop_all()
 
-    def _open(self, resources: ExitStack) -> None:
+    def _open(self, resources: ExitStack, dialer: Dialer) -> None:
         plan, subscription, options = self.plan, self.plan.subscription, self.plan.options
-        source = connect(subscription.source, "publisher", plan.slot, replication=True, patience_s=SILENCE_LIMIT_S)
+        source = dialer.take(plan.slot, replication=True)
         resources.callback(source.close)
         catalog = connect(subscription.target, "target", "catalog", patience_s=SILENCE_LIMIT_S)
         resources.callback(catalog.close)
@@ -117,10 +121,10 @@ class Stream:
         self.reader = Reader(source, request, self.cutter, self.backlog, lambda: min(self.position, self.confirm_limit))
         resources.callback(self.reader.close)
         try:
-            is_behind = slots.current_lsn(source) - plan.position >= LEAST_BACKLOG
-            self.reader.has_declined_bulk = is_behind
-            wanted = is_behind and plan.cautions.bulk and allows_bulk(source, request)
-            self.reader.start(open_bulk(subscription.source, request, plan.position) if wanted else None)
+            self._allows_bulk = plan.cautions.bulk and allows_bulk(source, request)
+            is_behind = self._allows_bulk and slots.current_lsn(source) - plan.position >= LEAST_BACKLOG
+            self._next_bulk_at = time.monotonic() + _BULK_INTERVAL_S * is_behind
+            self.reader.start(open_bulk(dialer, request, plan.position) if is_behind else None)
         except psycopg.Error as error:
             raise error if is_transient(error) else self._explain(error) from None
 
@@ -133,6 +137,12 @@ class Stream:
     def position(self) -> int:
         """Durable on the target."""
         return self.applier.position
+
+    def is_outrun(self, source: Connection) -> bool:
+        """Whether the walsender holds the target back, so that a new stream would gain by reading through SQL."""
+        if not (self._allows_bulk and time.monotonic() >= self._next_bulk_at and self.reader.waits_for_small_rows):
+            return False
+        return is_worth_a_restart(source, self.plan.slot, self.cutter.position, self.reader.halt_lsn)
 
     def start(self) -> None:
         self.applier.start()

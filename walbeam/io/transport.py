@@ -45,8 +45,7 @@ class Transport(Protocol):
 
 
 def open_transport(connection: Connection) -> Transport:
-    query = "SELECT encrypted FROM pg_stat_gssapi WHERE pid = pg_backend_pid()"
-    return _Libpq(connection) if connection.pgconn.ssl_in_use or connection.value(query) else _Plain(connection)
+    return _Libpq(connection) if connection.is_encrypted else _Plain(connection)
 
 
 def take_notice(wire: bytearray) -> bytes | None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from walbeam.errors import RefusedError
 from walbeam.io.catalog import TableName
 from walbeam.io.connections import Connection, describe, is_transient
+from walbeam.io.dialer import Dialer
 from walbeam.io.mapping import Subscribed
 from walbeam.io.publications import PublishedTable
 from walbeam.io.store import Store, StoredSubscription, StoredTable
@@ -42,6 +43,7 @@ class Context:
     options: RunOptions
     engine: Engine
     source: Connection
+    dialer: Dialer
     store: Store
     owner: int
     stored: StoredSubscription

@@ -74,6 +74,9 @@ class Leader:
         new_skip = stored.skip_lsn not in (None, stream.plan.stored.skip_lsn)
         if new_skip or self._wanted(unsettled) != self._circumstances or self._cautions != stream.plan.cautions:
             self.stop()
+        elif stream.is_outrun(self._context.source):
+            log.debug("The walsender has fallen behind. Restarting the stream.")
+            self.stop()
         else:
             stream.router.must_spill = bool(unsettled or stored.skip_lsn)
             follower.watch()

@@ -26,7 +26,7 @@ class Follower:
         work = context.rewrite
         self._types = base_types(context.source) if work else {}
         slots.free_slot(context.source, plan.slot)
-        self.stream = Stream(plan)
+        self.stream = Stream(plan, context.dialer)
         try:  # only now, since no one else can move a slot that is being read
             slots.check_slot(context.source, plan.slot, plan.position, plan.way_out)
         except BaseException:

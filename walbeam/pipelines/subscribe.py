@@ -12,10 +12,11 @@ import psycopg
 from psycopg.types.json import Jsonb
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
-from walbeam.io import slots
+from walbeam.io import bulk, slots
 from walbeam.io.catalog import TableName
-from walbeam.io.connections import SILENCE_LIMIT_S, Connection, connect
+from walbeam.io.connections import Connection
 from walbeam.io.definitions import create_all
+from walbeam.io.dialer import Dialer
 from walbeam.io.lease import connect_writer, drop_origins, end_backends, enlist
 from walbeam.io.prerequisites import require, server_problems, table_problems
 from walbeam.io.publications import find_publications, published_tables
@@ -39,6 +40,7 @@ def subscribe(
     subscription: Subscription,
     options: RunOptions,
     source: Connection,
+    dialer: Dialer,
     store: Store,
     rename: Callable[[TableName], TableName],
     stop: threading.Event,
@@ -53,7 +55,8 @@ def subscribe(
     publications = find_publications(source, subscription.publications)
     tables = published_tables(source, publications)
     require(table_problems(store.connection, tables, options, rename, source, publications))
-    replication = connect(subscription.source, "publisher", "snapshot", replication=True, stop=stop)
+    replication = dialer.take(name, replication=True)
+    replication.patience_s, replication.stop = None, stop  # making a slot waits for open transactions
     owns_slot = False
     try:
         identity = slots.identify(replication)
@@ -121,39 +124,39 @@ def check_publisher(replication: Connection, stored: StoredSubscription) -> slot
     return identity
 
 
-def resume(subscription: Subscription, options: RunOptions, source: Connection, store: Store) -> None:
+def resume(subscription: Subscription, options: RunOptions, source: Connection, dialer: Dialer, store: Store) -> None:
     enlist(store.connection, subscription.name)
     stored, position = store.subscription(), store.position()
     require(server_problems(source, store.connection, options))
-    with closing(
-        connect(subscription.source, "publisher", "check", replication=True, patience_s=SILENCE_LIMIT_S)
-    ) as replication:
-        identity = check_publisher(replication, stored)
-        if stored.failover and source.value("SELECT pg_is_in_recovery()"):
-            raise TransientError("The source is a standby, which can send the slot's changes only once it is promoted.")
-        slot = slots.check_slot(source, stored.name, position)
-        same_timeline = identity.timeline == stored.timeline
-        shared = (
-            slots.current_lsn(source)
-            if same_timeline
-            else slots.timeline_end(replication, identity.timeline, stored.timeline)
+    replication = dialer.borrow(stored.name, replication=True)
+    identity = check_publisher(replication, stored)
+    if stored.failover and source.value("SELECT pg_is_in_recovery()"):
+        raise TransientError("The source is a standby, which can send the slot's changes only once it is promoted.")
+    slot = slots.check_slot(source, stored.name, position)
+    same_timeline = identity.timeline == stored.timeline
+    shared = (
+        slots.current_lsn(source)
+        if same_timeline
+        else slots.timeline_end(replication, identity.timeline, stored.timeline)
+    )
+    if shared is None or shared < position:
+        raise PrerequisiteError(
+            f"The target is at {format_lsn(position)}, which is not in the publisher's history. The publisher was "
+            f"restored from a backup, or is a standby that was promoted before it had everything. {START_OVER}"
         )
-        if shared is None or shared < position:
-            raise PrerequisiteError(
-                f"The target is at {format_lsn(position)}, which is not in the publisher's history. The publisher was "
-                f"restored from a backup, or is a standby that was promoted before it had everything. {START_OVER}"
-            )
-        copied = (row for row in store.unsettled_tables() if row.state not in UNCOPIED and not row.resync)
-        if ahead := [row.label for row in copied if (row.start_lsn or 0) > shared]:
-            raise PrerequisiteError(
-                f"The table {ahead[0]} was copied at a position that is not in the publisher's history, so it may have "
-                f"rows that the publisher has lost. To empty and copy again, run: {resync_command(ahead)}"
-            )
-        _check_choices(subscription, options, source, stored)
-        if options.failover and not slot.failover:
-            slots.free_slot(source, stored.name)
-            slots.enable_failover(replication, stored.name)
-            _warn_of_unguarded_failover(source)
+    if shared - position >= bulk.LEAST_BACKLOG and not (stored.two_phase or stored.failover):
+        dialer.dial_ahead(bulk.PURPOSE)
+    copied = (row for row in store.unsettled_tables() if row.state not in UNCOPIED and not row.resync)
+    if ahead := [row.label for row in copied if (row.start_lsn or 0) > shared]:
+        raise PrerequisiteError(
+            f"The table {ahead[0]} was copied at a position that is not in the publisher's history, so it may have "
+            f"rows that the publisher has lost. To empty and copy again, run: {resync_command(ahead)}"
+        )
+    _check_choices(subscription, options, source, stored)
+    if options.failover and not slot.failover:
+        slots.free_slot(source, stored.name)
+        slots.enable_failover(replication, stored.name)
+        _warn_of_unguarded_failover(source)
     two_phase, failover = stored.two_phase or bool(options.two_phase), stored.failover or bool(options.failover)
     store.update(timeline=identity.timeline, two_phase=two_phase, failover=failover)
     store.end_catch_up()

@@ -15,6 +15,7 @@ from walbeam.errors import PrerequisiteError, WalbeamError
 from walbeam.io import slots, spill
 from walbeam.io.connections import SILENCE_LIMIT_S, Interrupted, connect, describe, is_transient
 from walbeam.io.customs import Customs, parse_table_map
+from walbeam.io.dialer import Dialer
 from walbeam.io.lease import Lease
 from walbeam.io.log_directory import LogDirectory
 from walbeam.io.presence import Presence
@@ -156,6 +157,9 @@ class Subscriber:
         if self._stop.is_set():
             raise Interrupted("stopped")
         with ExitStack() as resources:
+            dialer = Dialer(subscription.source)
+            resources.callback(dialer.close_spares)
+            dialer.dial_ahead(subscription.name, replication=True)
             source = resources.enter_context(
                 closing(connect(subscription.source, "publisher", "control", patience_s=SILENCE_LIMIT_S))
             )
@@ -173,7 +177,7 @@ class Subscriber:
             export = None
             if store.find() and store.progress():
                 customs = for_later_run(self._wanted, store)
-                resume(subscription, options, source, store)
+                resume(subscription, options, source, dialer, store)
             elif self._has_connected:
                 raise PrerequisiteError(
                     f"The subscription {store.name} has been dropped while this run waited, or --target now leads to "
@@ -182,14 +186,16 @@ class Subscriber:
             else:
                 customs = for_first_run(self._wanted, store)
                 rename, settings = without_merging(customs), customs.settings()
-                export = subscribe(subscription, options, source, store, rename, self._stop, settings=settings)
+                export = subscribe(subscription, options, source, dialer, store, rename, self._stop, settings)
                 resources.callback(export.connection.close)
             self._has_connected = True
             store.take_progress(lease.owner)
             folder = self._fresh_spill_folder(store, root)
             resources.callback(spill.remove_folder, folder)
             stored = store.subscription()
-            context = Context(subscription, options, engine, source, store, lease.owner, stored, folder, self._wake)
+            context = Context(
+                subscription, options, engine, source, dialer, store, lease.owner, stored, folder, self._wake
+            )
             resources.callback(lambda: context.source.close())
             context.rename, context.wiring = without_merging(customs), self._wiring
             started, position = time.monotonic(), store.position()

@@ -72,6 +72,7 @@ class Supervisor:
             while not stop.is_set():
                 self._context.wake.clear()
                 pause = self._take_turn()
+                self._context.dialer.close_spares()
                 if pause is None:
                     log.info("Reached %s.", format_lsn(self._leader.position))
                     return

@@ -42,20 +42,23 @@ def server_problems(source: Connection, target: Connection, options: RunOptions)
 
 
 def publisher_problems(source: Connection, options: RunOptions) -> Iterator[Problem]:
-    if (level := source.value("SHOW wal_level")) != "logical":
+    ((level, is_standby, may_replicate),) = source.rows(
+        f"SELECT current_setting('wal_level'), pg_is_in_recovery(), EXISTS ({_MAY_REPLICATE})"
+    )
+    if level != "logical":
         yield setting_problem(source, f"The publisher has wal_level = {level}.", "wal_level", "logical")
     wanted = (
         ("--two-phase", options.two_phase, 15, "Leave it out."),
         ("--origin none", options.origin is Origin.NONE, 16, "Leave it out."),
         ("--failover", options.failover, 17, "Leave it out."),
-        ("Reading from a standby", source.value("SELECT pg_is_in_recovery()"), 16, "Point --source at the primary."),
+        ("Reading from a standby", is_standby, 16, "Point --source at the primary."),
     )
     for feature, chosen, major, way_out in wanted:
         if chosen and source.info.server_version < major * 10000:
             yield Problem("publisher", f"{feature} needs PostgreSQL {major} or later on the publisher. {way_out}")
     if options.copy_schema:
         yield from (Problem("publisher", cause) for cause in pg_dump_problems(source))
-    if not source.rows(_MAY_REPLICATE):
+    if not may_replicate:
         role = role_of(source)
         yield Problem("publisher", f"The role {role} may not replicate.", f"ALTER ROLE {role} REPLICATION;")
 
