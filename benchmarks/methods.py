@@ -107,6 +107,8 @@ def _catch_up(
     before = subscriber.usage()
     _wait(subscriber, done)
     finished = time.time()
+    if subscriber.counts_start_up:
+        connected = launched
     return {"seconds": finished - connected, "startup": connected - launched, **_spent(before, subscriber.usage())}
 
 

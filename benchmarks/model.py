@@ -17,6 +17,10 @@ class BenchmarkError(Exception):
     """A run gave no figure that can be trusted."""
 
 
+def _script(name: str) -> tuple[str, ...]:
+    return sys.executable, str(Path(__file__).with_name(name))
+
+
 @dataclass(frozen=True)
 class Variant:
     """A way to subscribe. A script in `program` gets the arguments and WALBEAM_* variables that the command would."""
@@ -24,14 +28,15 @@ class Variant:
     name: str
     title: str
     options: tuple[str, ...] = ()
-    program: tuple[str, ...] = MODULE
+    program: tuple[str, ...] = _script("loaded.py")
 
 
 NATIVE = Variant("native", "Native")
 WALBEAM = Variant("walbeam", "walbeam")
+LAUNCH = Variant("launch", "walbeam, from its launch", program=MODULE)
 SPARK = Variant("spark", "Spark", ("--runner", "spark"))
 CHANGE_LOG = Variant("change-log", "`--change-log`", ("--change-log", "change-log"))
-STEP = Variant("step", "a user's step", program=(sys.executable, str(Path(__file__).with_name("with_step.py"))))
+STEP = Variant("step", "a user's step", program=_script("with_step.py"))
 ONE_WRITER = Variant("writers-1", "`--writers 1`", ("--writers", "1"))
 FOUR_WRITERS = Variant("writers-4", "`--writers 4`", ("--writers", "4"))
 FLOORS = Variant("floors", "Floors")  # not a subscriber: each server's share of the work, done alone
@@ -58,7 +63,7 @@ class Workload:
     method: Method = Method.BACKLOG
     goal: float | None = None  # native's time divided by walbeam's
     in_mean: bool = False
-    variants: tuple[Variant, ...] = (NATIVE, WALBEAM)
+    variants: tuple[Variant, ...] = (NATIVE, WALBEAM, LAUNCH)
     source_only: str = ""
     target_only: str = ""
     walbeam_options: tuple[str, ...] = ()

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.model import FLOORS, NATIVE, SPARK, WALBEAM, Method, Workload
+from benchmarks.model import FLOORS, LAUNCH, NATIVE, SPARK, WALBEAM, Method, Workload
 from benchmarks.results import Results
 from benchmarks.workloads import catalog
 
@@ -76,11 +76,16 @@ class Report:
         return f"{statistics.median(times):.2f} ({spread})"
 
     def _mean(self) -> list[list[str]]:
-        ratios = [self.results.ratio(workload) for workload in self.workloads if workload.in_mean]
-        if not all(ratios):
+        counted = [workload for workload in self.workloads if workload.in_mean]
+
+        def mean(variant: str) -> float | None:
+            ratios = [self.results.ratio(workload, NATIVE.name, variant) for workload in counted]
+            return statistics.geometric_mean(ratios) if all(ratios) else None
+
+        if not mean(WALBEAM.name):
             return []
-        verdict = _verdict(statistics.geometric_mean(ratios), MEAN_GOAL)
-        return [[f"Geometric mean of the first {len(ratios)}", "", "", *verdict, "", "", ""]]
+        cells = [*_verdict(mean(WALBEAM.name), MEAN_GOAL), _shown(mean(LAUNCH.name), "{:.2f}x")]
+        return [[f"Geometric mean of the first {len(counted)}", "", "", *cells, "", ""]]
 
     def _ratios(self, workloads: list[Workload], more: Iterable[list[str]] = ()) -> str:
         rows = [
@@ -89,13 +94,13 @@ class Report:
                 self._seconds(workload, NATIVE.name),
                 self._seconds(workload, WALBEAM.name),
                 *_verdict(self.results.ratio(workload), workload.goal),
-                self._figure(workload, WALBEAM.name, "startup"),
+                _shown(self.results.ratio(workload, NATIVE.name, LAUNCH.name), "{:.2f}x"),
                 self._figure(workload, WALBEAM.name, "cpu"),
                 self._figure(workload, WALBEAM.name, "memory", "{:.0f}"),
             ]
             for workload in workloads
         ]
-        header = ["Workload", "Native, s", "walbeam, s", "Ratio", "Goal", "Start-up, s", "CPU, s", "Peak MB"]
+        header = ["Workload", "Native, s", "walbeam, s", "Ratio", "Goal", "Ratio from launch", "CPU, s", "Peak MB"]
         return _table(header, [*rows, *more])
 
     def _floors(self) -> str:
@@ -124,7 +129,7 @@ class Report:
             ]
             for workload in self.workloads
             for variant in workload.variants
-            if variant not in (NATIVE, WALBEAM, SPARK, FLOORS)
+            if variant not in (NATIVE, WALBEAM, LAUNCH, SPARK, FLOORS)
         ]
         return _table(["Run", "Seconds", "Time against the baseline", "CPU, s", "Peak MB"], rows)
 

@@ -11,7 +11,7 @@ import psutil
 from psycopg import sql
 
 from benchmarks.bench import NAME, PATIENCE, Bench
-from benchmarks.model import NATIVE, BenchmarkError, Figures, Variant
+from benchmarks.model import LAUNCH, NATIVE, BenchmarkError, Figures, Variant
 from tests.support import Database, Walbeam
 
 
@@ -20,6 +20,7 @@ class Native:
 
     # The last step, to "ready", can wait for a timer or the next change. It is counted on neither side.
     COPIED = "select bool_and(srsubstate in ('s', 'r')) from pg_subscription_rel"
+    counts_start_up = False
 
     def __init__(self, bench: Bench, target: Database) -> None:
         self._bench = bench
@@ -65,6 +66,7 @@ class Process:
             "WALBEAM_NAME": NAME,
         }
         self._command = Walbeam(Path(tempfile.mkdtemp(dir=bench.scratch)), variables)
+        self.counts_start_up = variant == LAUNCH
         self._variant = variant
         self._options = (*bench.workload.walbeam_options, *variant.options)
         self._cpu: dict[int, float] = {}

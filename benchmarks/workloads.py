@@ -9,6 +9,7 @@ from benchmarks.model import (
     CHANGE_LOG,
     FLOORS,
     FOUR_WRITERS,
+    LAUNCH,
     NATIVE,
     ONE_WRITER,
     SPARK,
@@ -114,7 +115,7 @@ def prepares(count: int, overlap: int) -> Iterator[str]:
 
 
 def headline(n: Scaled) -> Iterator[Workload]:
-    usual = (NATIVE, WALBEAM, SPARK, FLOORS)
+    usual = (NATIVE, WALBEAM, LAUNCH, SPARK, FLOORS)
     extended = (*usual, STEP, CHANGE_LOG)
     workload = partial(Workload, group="headline", variants=usual, in_mean=True, goal=2, schema=EVENTS)
     count = n(200_000)
@@ -157,7 +158,7 @@ def headline(n: Scaled) -> Iterator[Workload]:
 
 
 def latency(n: Scaled) -> Iterator[Workload]:
-    workload = partial(Workload, group="latency", schema=EVENTS)
+    workload = partial(Workload, group="latency", schema=EVENTS, variants=(NATIVE, WALBEAM))
     count = n(2_000_000)
     for mode, goal in (("parallel", 1), ("on", 2)):
         yield workload(

@@ -50,6 +50,7 @@ class RestartNeeded(WalbeamError):
         streaming: bool = True,
         several_writers: bool = True,
         bulk: bool = True,
+        merging: bool = True,
     ) -> None:
         super().__init__(reason)
         self.spill_xids = spill_xids
@@ -57,3 +58,4 @@ class RestartNeeded(WalbeamError):
         self.streaming = streaming
         self.several_writers = several_writers
         self.bulk = bulk
+        self.merging = merging

@@ -28,7 +28,7 @@ from walbeam.protocol.batches import Batch, Copy, Footprint
 from walbeam.protocol.cells import count_changes
 from walbeam.protocol.changes import frames, read_frames
 from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare
-from walbeam.protocol.runs import Kind, Run
+from walbeam.protocol.runs import Kind, Marking, Run
 
 # Called in its turn, just before each commit that moves the position. It may add to the open transaction.
 BeforeCommit = Callable[[Writer, Run, Ending], None]
@@ -53,6 +53,11 @@ class Lane:
     xid: int = 0  # of the streamed transaction that it holds
 
 
+def _require_order(run: Run) -> None:
+    if run.reordered:
+        raise RestartNeeded("The target does not take a block with prepared transactions as a whole.", merging=False)
+
+
 def _halves(run: Run) -> tuple[Run, ...]:
     """Split a block between two of its transactions. Give nothing if it has only one."""
     commits = [(at, frame) for at, frame in read_frames(run.payload, run.tables) if isinstance(frame, Commit)]
@@ -62,7 +67,7 @@ def _halves(run: Run) -> tuple[Run, ...]:
     at, ending = commits[count - 1]
     _, middle = next(frames(run.payload, at))
     return (
-        replace(run, payload=run.payload[:middle], ending=ending, transactions=count),
+        replace(run, payload=run.payload[:middle], ending=ending, transactions=count, marking=None),
         replace(run, payload=run.payload[middle:], transactions=run.transactions - count),
     )
 
@@ -249,12 +254,14 @@ class Applier:
             writer.replay(run, 0, len(run.payload))
         except RefusedError as refused:
             writer.rollback()
+            _require_order(run)
             self._commit_before(writer, run, refused.lsn)
             raise
         writer.changes = count_changes(run.payload)
 
     def _commit_in_halves(self, writer: Writer, run: Run, shortage: OutOfMemory) -> None:
         """Transactions that each fit in the target's lock table can overflow it together."""
+        _require_order(run)
         halves = _halves(run)
         if not halves:
             raise shortage
@@ -291,5 +298,7 @@ class Applier:
             counts, self._counts = self._counts, Counter()
         if self.before_commit:
             self.before_commit(writer, run, ending)
-        writer.commit(self.position, ending, transactions, counts + Counter(run.counts))
-        self.position = max(self.position, ending.end_lsn)
+        marking = run.marking if run.marking and ending == run.ending else Marking(ending.end_lsn, (), ())
+        marking = marking._replace(position=max(self.position, marking.position))
+        writer.commit(self.position, marking, ending, transactions, counts + Counter(run.counts))
+        self.position = marking.position

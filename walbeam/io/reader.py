@@ -159,7 +159,7 @@ class Reader:
         return True
 
     def _feed(self) -> None:
-        self._cutter.scanner.block_limit = self._backlog.block_size
+        self._cutter.block_limit = self._backlog.block_size
         taken = self._cutter.feed(self._wire, 0, len(self._wire))
         while self._take_notices(taken):
             taken = self._cutter.feed(self._wire, 0, len(self._wire))

@@ -78,7 +78,8 @@ CREATE TABLE walbeam.deferred (
     error text
 );
 
--- Written inside each prepared transaction, so a row is visible if and only if that one has committed.
+-- Transactions that have ended here, but past the stored position. A prepared transaction writes its own row, which is
+-- visible if and only if it has committed.
 CREATE TABLE walbeam.prepared (
     subscription text,
     xid bigint,

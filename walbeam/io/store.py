@@ -365,8 +365,11 @@ class Store:
         gids = self.connection.rows("SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1)", prefix)
         return {int(gid.removeprefix(prefix)): gid for (gid,) in gids}
 
+    def marked_xids(self) -> set[int]:
+        """Transactions that have ended here, past the stored position."""
+        query = "SELECT xid FROM walbeam.prepared WHERE subscription = $1"
+        return {xid for (xid,) in self.connection.rows(query, self.name)}
+
     def prepared_xids(self) -> set[int]:
-        """Transactions that were prepared here, and whose end is not stored yet. Some may have committed."""
-        open_xids = set(self.prepared_gids())
-        committed = self.connection.rows("SELECT xid FROM walbeam.prepared WHERE subscription = $1", self.name)
-        return open_xids | {xid for (xid,) in committed}
+        """Transactions that the target has, and whose end is not stored yet."""
+        return self.prepared_gids().keys() | self.marked_xids()

@@ -46,6 +46,7 @@ class Cautions:
     streaming: bool = True
     several_writers: bool = True
     bulk: bool = True
+    merging: bool = True  # of prepared transactions with their decisions
 
     def after(self, restart: RestartNeeded) -> Cautions:
         return Cautions(
@@ -54,7 +55,12 @@ class Cautions:
             self.streaming and restart.streaming,
             self.several_writers and restart.several_writers,
             self.bulk and restart.bulk,
+            self.merging and restart.merging,
         )
+
+    def relaxed(self) -> Cautions:
+        """Without those whose cause passes."""
+        return Cautions(self.spill_xids, self.binary)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class StreamPlan:
     allow_binary: bool = True
     two_phase: bool = False
     prepared: frozenset[int] = frozenset()
+    marked: frozenset[int] = frozenset()
     cautions: Cautions = field(default_factory=Cautions)
     way_out: str = slots.START_OVER  # if the slot cannot be trusted
 
@@ -106,11 +113,17 @@ class Stream:
             subscription.target, subscription.name, plan.slot, plan.owner, mappings, options.action_for
         )
         workers = options.max_parallel_workers
-        self.applier = Applier(destination, plan.position, self.writers, workers, set(plan.prepared), self.fail)
+        prepared = {*plan.prepared, *plan.marked}
+        self.applier = Applier(destination, plan.position, self.writers, workers, prepared, self.fail)
         free_writers = list(reversed(range(workers)))
         self.router = Router(plan.streaming, free_writers, options.spill_after, plan.cautions.spill_xids)
         self.router.is_lagging = self.backlog.is_lagging
-        self.cutter = RunCutter(mappings.resolve, self.router, plan.position, plan.stored.skip_lsn or 0, plan.prepared)
+        log_end = slots.current_lsn(source)
+        self.cutter = RunCutter(
+            *(mappings.resolve, self.router, plan.position, plan.stored.skip_lsn or 0, plan.prepared),
+            marked=dict.fromkeys(plan.marked, log_end),
+            merging=plan.cautions.merging,
+        )
         request = Request(
             *(source.info.server_version, plan.slot, plan.stored.publications),
             binary=mappings.binary,
@@ -122,7 +135,7 @@ class Stream:
         resources.callback(self.reader.close)
         try:
             self._allows_bulk = plan.cautions.bulk and allows_bulk(source, request)
-            is_behind = self._allows_bulk and slots.current_lsn(source) - plan.position >= LEAST_BACKLOG
+            is_behind = self._allows_bulk and log_end - plan.position >= LEAST_BACKLOG
             self._next_bulk_at = time.monotonic() + _BULK_INTERVAL_S * is_behind
             self.reader.start(open_bulk(dialer, request, plan.position) if is_behind else None)
         except psycopg.Error as error:

@@ -24,7 +24,7 @@ from walbeam.options import Action, Conflict
 from walbeam.protocol.batches import Batch, Copy, Operation, Stretch
 from walbeam.protocol.lsn import format_lsn, to_datetime
 from walbeam.protocol.messages import Ending
-from walbeam.protocol.runs import Mark, Run
+from walbeam.protocol.runs import Mark, Marking, Run
 
 _PLANNER_SETTINGS = {
     "enable_seqscan": "off",
@@ -39,6 +39,9 @@ _ADVANCE = """
             transactions = transactions + $7, changes = changes + $8
         WHERE subscription = $1 AND slot = $2 AND owner = $3 AND lsn = $4 RETURNING 1)
     SELECT 1 / count(*) FROM moved"""
+_MARK = "INSERT INTO walbeam.prepared SELECT $1, unnest($2::int8[]) ON CONFLICT DO NOTHING"
+_UNMARK = "DELETE FROM walbeam.prepared WHERE subscription = $1 AND xid = ANY ($2::int8[])"
+_IS_MARKED = "SELECT FROM walbeam.prepared WHERE subscription = $1 AND xid = $2"
 _TAG = "SELECT pg_replication_origin_xact_setup($1, coalesce($2, now()))"
 # Called once a stretch of a part or a segment is applied. It may add to the open transaction.
 AfterStretch = Callable[["Writer", Run, Stretch], None]
@@ -134,13 +137,14 @@ class Writer:
             self._pipe.run(command("ROLLBACK"))
         self._reset()
 
-    def commit(self, position: int, ending: Ending, transactions: int, counts: Counter[str]) -> None:
-        """Commit the open transaction together with the move from `position` to the ending."""
+    def commit(self, position: int, marking: Marking, ending: Ending, transactions: int, counts: Counter[str]) -> None:
+        """Commit the open transaction together with the move from `position` to the marking's."""
         place = self._destination
-        positions = format_lsn(position), format_lsn(max(position, ending.end_lsn))
-        facts = (*positions, _time(ending), transactions, self.changes)
+        facts = (format_lsn(position), format_lsn(marking.position), _time(ending), transactions, self.changes)
         self._begin()
         calls = [*self._due(), command(_ADVANCE, place.subscription, place.slot, place.owner, *facts)]
+        for statement, xids in ((_MARK, marking.marked), (_UNMARK, marking.unmarked)):
+            calls += [command(statement, place.subscription, f"{{{','.join(map(str, xids))}}}")] if xids else []
         if totals := counts + self._counts:
             calls.append(command(ADD_COUNTS, place.subscription, json.dumps(totals)))
         self._end(calls, "COMMIT", ending)
@@ -155,24 +159,19 @@ class Writer:
         self.changes = changes
 
     def resolve(self, ending: Ending, commit: bool, skipped: bool) -> None:
-        """End a prepared transaction, unless a crash came just after that. The next commit forgets it."""
+        """End a prepared transaction, unless a crash came just after that."""
         verb = "COMMIT" if commit else "ROLLBACK"
         self._pipe.run(self._tag(ending))
         outcome = self._pipe.attempt([command(f"{verb} PREPARED {self._gid(ending.xid)}")])
-        marker = (
-            "FROM walbeam.prepared WHERE subscription = $1 AND xid = $2",
-            self._destination.subscription,
-            ending.xid,
-        )
+        marker = self._destination.subscription, ending.xid
         if outcome.error and not isinstance(outcome.error, psycopg.errors.UndefinedObject):
             raise refusal(f"The target refuses a {verb} PREPARED: {describe(outcome.error)}.", ending.lsn)
-        if outcome.error and commit and not skipped and not self.connection.rows(f"SELECT {marker[0]}", *marker[1:]):
+        if outcome.error and commit and not skipped and not self.connection.rows(_IS_MARKED, *marker):
             raise refusal(
                 f"The publisher has committed the prepared transaction {ending.xid}, but it was rolled back on the "
                 "target. Its tables need `walbeam resync`.",
                 ending.lsn,
             )
-        self.add(command(f"DELETE {marker[0]}", *marker[1:]))
 
     def add(self, call: Call) -> None:
         """Make a statement part of the open transaction."""

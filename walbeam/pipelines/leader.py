@@ -17,7 +17,7 @@ from walbeam.pipelines.replicate import Follower
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 
 log = logging.getLogger(__name__)
-_CAUTION_S = 600.0  # then streaming and several writers get another try
+_CAUTION_S = 600.0  # then what a restart has ruled out gets another try
 
 
 class _Circumstances(NamedTuple):
@@ -64,13 +64,9 @@ class Leader:
             if follower.error:
                 self._recover(follower.error)
             return follower.error is None
-        cautions = self._cautions
-        if (
-            not (cautions.streaming and cautions.several_writers)
-            and time.monotonic() - self._cautious_since > _CAUTION_S
-        ):
-            moving = stream.position > stream.plan.position and stream.backlog.idle
-            self._cautions = replace(cautions, streaming=True, several_writers=True) if moving else cautions
+        moving = stream.position > stream.plan.position and stream.backlog.idle
+        if moving and time.monotonic() - self._cautious_since > _CAUTION_S:
+            self._cautions = self._cautions.relaxed()
         new_skip = stored.skip_lsn not in (None, stream.plan.stored.skip_lsn)
         if new_skip or self._wanted(unsettled) != self._circumstances or self._cautions != stream.plan.cautions:
             self.stop()
@@ -96,7 +92,8 @@ class Leader:
             (table for table in store.tables() if table.state in WITH_LEADER),
             streaming=circumstances.streaming,
             two_phase=circumstances.two_phase,
-            prepared=frozenset(store.prepared_xids() | self._rolled_back),
+            prepared=frozenset(store.prepared_gids().keys() | self._rolled_back),
+            marked=frozenset(store.marked_xids()),
             cautions=self._cautions,
         )
         self.follower = Follower(context, plan, f"walbeam {context.stored.name}")

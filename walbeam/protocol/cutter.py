@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from walbeam.errors import ProtocolError
@@ -13,10 +13,10 @@ from walbeam.protocol.messages import Commit, Ending
 from walbeam.protocol.routing import OpenStream, Router
 from walbeam.protocol.runs import Kind, Run, Table
 from walbeam.protocol.scanner import HEADER, IDLE, ORDINARY, SEGMENT, SINGLE, Scanner
+from walbeam.protocol.undecided import BEGIN_FRAME, Undecided
 
 RUN_SIZE = 2 << 20
 _ROW_CHANGES = b"IUD"
-_BEGIN_FRAME = struct.Struct(">IcQqI")
 _IN_TRANSACTION = {ORDINARY, SINGLE, SEGMENT}
 _STATE_NAMES = {IDLE: "between transactions", SEGMENT: "in a stream segment"}
 
@@ -58,13 +58,19 @@ class RunCutter:
         skip_lsn: int = 0,
         prepared: Iterable[int] = (),
         run_size: int = RUN_SIZE,
+        marked: Mapping[int, int] | None = None,
+        merging: bool = True,
     ) -> None:
         self.runs: list[Run] = []
         self.position = position  # every transaction that finishes below this is in a run
         self.reply_requested = False
-        self.prepared = set(prepared)  # xids that the target has prepared, and that have not ended
+        self.block_limit = run_size
+        self.prepared = {*prepared, *(marked or ())}  # xids that the target has, and whose end has not come
         self.scanner = Scanner(run_size)
         self.scanner.skip_lsn = skip_lsn
+        self.scanner.repeated = set(marked or ())
+        self._undecided = Undecided(marked or {})
+        self._merging = merging
         self._resolve = resolve
         self._router = router
         self._sequence = 0
@@ -85,7 +91,8 @@ class RunCutter:
     @property
     def holds_changes(self) -> bool:
         """Whether `flush` would give a run with changes in it."""
-        return self.scanner.boundary > 0 or (self.scanner.state == IDLE and self.scanner.payload.size > 0)
+        scanner = self.scanner
+        return scanner.boundary > 0 or bool(self._undecided) or (scanner.state == IDLE and scanner.payload.size > 0)
 
     @property
     def has_open_streams(self) -> bool:
@@ -103,13 +110,14 @@ class RunCutter:
     def halt_when_clear(self) -> None:
         """Halt at the first position that no prepared transaction spans."""
         self._halt_when_clear = True
-        if not self.prepared and not self._preparing:
-            self._clear_lsn = min(self._clear_lsn, self.position)
+        if not (self.prepared or self._preparing or self._undecided):
+            self._clear_lsn = min(self._clear_lsn, max(self.position, self.scanner.end_lsn))
             self.halt_at(self.scanner.halt_lsn)
 
     def feed(self, wire: bytearray, at: int, end: int) -> int:
         """Return where it stopped: at an incomplete message, at one that is not CopyData, or at the halt."""
         while True:
+            self.scanner.block_limit = min(self.block_limit, self._undecided.block_limit)
             at = self.scanner.scan(wire, at, end)
             if at + 5 > end or wire[at] != ord("d"):
                 return at
@@ -128,9 +136,6 @@ class RunCutter:
                 message = messages.decode(data, self.scanner.state == SEGMENT)
                 if self._is_past_halt(message):
                     return at
-                if after_decision := self._merge_decision(message, wire, following, end):
-                    at = after_decision
-                    continue
                 self._take(message, data)
                 if isinstance(message, messages.Begin):
                     continue
@@ -210,42 +215,37 @@ class RunCutter:
                 self._stop_segment()
             case messages.StreamAbort():
                 self._abort(message)
+            case messages.Prepare() if scanner.state == ORDINARY:
+                self._await_decision(message)
+            case messages.CommitPrepared() | messages.RollbackPrepared() if message.xid in self._undecided:
+                self._join_block(message)
             case Ending():
                 self._end(message)
 
     def _begin_prepare(self, xid: int, lsn: int, time: int) -> None:
-        """It joins the block for now, in case its decision comes right after it."""
+        """It joins the block for now, in case its decision comes soon."""
         scanner = self.scanner
         usual = xid not in self.prepared and lsn != scanner.skip_lsn and lsn >= max(self.position, scanner.end_lsn)
-        if not (usual and self._scan(struct.pack(">cQqI", b"B", lsn, time, xid))):
+        if not (usual and self._merging and self._scan(struct.pack(">cQqI", b"B", lsn, time, xid))):
             self.flush()
             self._open(SINGLE, xid, lsn)
         self._preparing = True
 
-    def _merge_decision(self, prepare: messages.Message, wire: bytearray, at: int, end: int) -> int:
-        """If the next message commits or rolls back what was just prepared, nobody could see it prepared on the target.
-
-        Then it is an ordinary transaction, which saves four commits. Give where that message ends, or else 0.
-        """
-        if not isinstance(prepare, messages.Prepare) or self.scanner.state != ORDINARY:
-            return 0
-        following = at + 1 + int.from_bytes(wire[at + 1 : at + 5])
-        head = wire[at : min(at + HEADER + 1, following, end)]
-        if following > end or len(head) <= HEADER or (head[0], head[5]) != tuple(b"dw") or head[-1] not in b"Kr":
-            return 0
-        decision, scanner = messages.decode(bytes(wire[at + HEADER : following])), self.scanner
-        if not isinstance(decision, Ending) or decision.xid != prepare.xid or decision.lsn >= scanner.halt_lsn:
-            return 0
-        changes = scanner.payload.copy(scanner.boundary + _BEGIN_FRAME.size, scanner.payload.size)
-        scanner.payload.size = scanner.boundary
-        scanner.keep(_BEGIN_FRAME.pack(_BEGIN_FRAME.size - 4, b"B", prepare.lsn, decision.time, prepare.xid))
-        scanner.keep(changes if isinstance(decision, messages.CommitPrepared) else b"")
-        if not (
-            self._preparing and self._scan(struct.pack(">cxQQq", b"C", prepare.lsn, decision.end_lsn, decision.time))
-        ):
+    def _await_decision(self, prepare: messages.Prepare) -> None:
+        scanner = self.scanner
+        if not self._preparing or prepare.lsn != scanner.finish_lsn:
             raise ProtocolError("the publisher sent a Prepare that does not fit its transaction")
+        changes = scanner.payload.copy(scanner.boundary + BEGIN_FRAME.size, scanner.payload.size)
+        self._undecided.add(prepare, changes, scanner.boundary)
+        scanner.payload.size, scanner.state, scanner.end_lsn = scanner.boundary, IDLE, prepare.end_lsn
         self._preparing = False
-        return following
+
+    def _join_block(self, decision: Ending) -> None:
+        scanner = self.scanner
+        scanner.keep(self._undecided.decide(decision))
+        scanner.boundary = scanner.payload.size
+        scanner.transactions += 1
+        scanner.commit_lsn, scanner.end_lsn, scanner.commit_time = decision.lsn, decision.end_lsn, decision.time
 
     def _scan(self, message: bytes) -> bool:
         """Have the scanner take a message that was not on the wire. Tell whether it did."""
@@ -309,11 +309,13 @@ class RunCutter:
 
     def _end(self, ending: Ending) -> None:
         scanner = self.scanner
-        if scanner.state != SINGLE:
+        resolves = isinstance(ending, messages.CommitPrepared | messages.RollbackPrepared)
+        if resolves and self._undecided:  # if they were prepared now, their own ends would do the same to the next
+            self._emit_block()
+        elif scanner.state != SINGLE:
             self.flush()
         self._preparing = False
         facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
-        resolves = isinstance(ending, messages.CommitPrepared | messages.RollbackPrepared)
         scanner.has_skipped |= facts["skipped"] and not resolves
         if isinstance(ending, messages.StreamCommit | messages.StreamPrepare):
             stream = self._router.open.get(ending.xid)
@@ -326,6 +328,7 @@ class RunCutter:
             self._emit_streamed(stream, Kind.FINISH, transactions=1, counts=counts, **facts)
             self._router.close(stream)
         elif resolves:
+            self._undecided.note_end(ending.xid, ending.end_lsn)
             self._emit(Kind.RESOLVE, xid=ending.xid, **facts)
             self.prepared.discard(ending.xid)
         else:
@@ -337,20 +340,27 @@ class RunCutter:
             self.halt_when_clear()
 
     def _cut_block(self) -> None:
-        scanner = self.scanner
+        if self.scanner.boundary == 0 and not self._undecided:
+            return
+        self._emit_block()
+        for prepare, changes in self._undecided.release():
+            facts: dict[str, Any] = {"xid": prepare.xid, "finish_lsn": prepare.lsn, "ending": prepare}
+            self._emit(Kind.PART, payload=changes, tables=dict(self._tables), transactions=1, **facts)
+            self.prepared.add(prepare.xid)
+        if self.scanner.payload.size == 0:
+            self._clear()
+
+    def _emit_block(self) -> None:
+        scanner, payload = self.scanner, self.scanner.payload
         if scanner.boundary == 0:
             return
-        payload = scanner.payload
         whole, unfinished = payload.copy(0, scanner.boundary), payload.copy(scanner.boundary, payload.size)
         ending = Commit(scanner.commit_lsn, scanner.end_lsn, scanner.commit_time, 0)
-        self._emit(
-            Kind.BLOCK, payload=whole, tables=dict(self._tables), ending=ending, transactions=scanner.transactions
-        )
+        facts = {"ending": ending, "transactions": scanner.transactions, "reordered": self._undecided.has_touched_block}
+        self._undecided.note_block(whole)
+        self._emit(Kind.BLOCK, payload=whole, tables=dict(self._tables), **facts)
         scanner.boundary = scanner.transactions = payload.size = 0
-        if unfinished:
-            scanner.keep(unfinished)
-        else:
-            self._clear()
+        scanner.keep(unfinished)
 
     def _cut_transaction(self) -> None:
         """Empty the payload in the middle of a transaction."""
@@ -380,7 +390,7 @@ class RunCutter:
     def _content(self) -> dict[str, Any]:
         payload = self.scanner.payload.copy(0, self.scanner.payload.size)
         if payload[4:5] == b"B":  # a part's run says whose it is, and a prepared one's commit is not known yet
-            payload = payload[_BEGIN_FRAME.size :]
+            payload = payload[BEGIN_FRAME.size :]
         content = {"payload": payload, "tables": self._tables}
         self._clear()
         return content
@@ -395,8 +405,10 @@ class RunCutter:
         stream.runs += 1
 
     def _emit(self, kind: Kind, **facts: Any) -> None:
-        run = Run(self._sequence, kind, **facts)
+        if ending := facts.get("ending"):
+            self.position = max(self.position, ending.end_lsn)
+            facts["marking"] = marking = self._undecided.marking(self.position)
+            self.prepared.difference_update(marking.unmarked if marking else ())
+            self.scanner.repeated.difference_update(marking.unmarked if marking else ())
+        self.runs.append(Run(self._sequence, kind, **facts))
         self._sequence += 1
-        if run.ending:
-            self.position = max(self.position, run.ending.end_lsn)
-        self.runs.append(run)

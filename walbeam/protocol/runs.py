@@ -53,6 +53,14 @@ class Mark(NamedTuple):
     ordinal: int
 
 
+class Marking(NamedTuple):
+    """What a commit stores while prepared transactions are involved. See `undecided`."""
+
+    position: int
+    marked: tuple[int, ...]  # xids
+    unmarked: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Piece:
     """A segment that waits for its commit, in memory or in a spill file."""
@@ -76,6 +84,8 @@ class Run:
     skipped: bool = False
     transactions: int = 0
     counts: tuple[str, ...] = ()  # the stored counters that it raises by one
+    marking: Marking | None = None
+    reordered: bool = False  # prepared transactions are out of place, so the block can only commit as a whole
 
     # Streamed transactions only.
     ordinal: int = 0  # counts the transaction's runs from 0

@@ -9,7 +9,7 @@ cdef unsigned char _COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DE
 
 cdef class Scanner:
     cdef public Buffer payload, subxids
-    cdef public set admitted
+    cdef public set admitted, repeated
     cdef public dict unwanted
     cdef public int state
     cdef public bint dropping, has_skipped, inserts_only

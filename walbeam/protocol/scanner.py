@@ -27,6 +27,7 @@ class Scanner:
         self.subxids = Buffer(64)
         self.admitted: set[int] = set()  # the tables whose definitions the run has
         self.unwanted: dict[int, int] = {}  # relid -> the finish LSN below which its changes are dropped
+        self.repeated: set[int] = set()  # xids that the target already has
         self.state = _IDLE
         self.halt_lsn = END_OF_LOG
         self.skip_lsn = 0
@@ -96,6 +97,8 @@ class Scanner:
                 self.xid = read_u32(data, body + 17)
                 self.dropping = lsn == self.skip_lsn
                 self.has_skipped = self.has_skipped or self.dropping
+                if self.repeated and self.xid in self.repeated:
+                    self.dropping = True
                 self.frame(kind, data, body + 1, following)
             elif kind == _COMMIT and self.state == _ORDINARY and size == _COMMIT_SIZE:
                 if read_u64(data, body + 2) != self.finish_lsn:
