@@ -174,6 +174,9 @@ class Applier:
         try:
             return Writer(self._destination, lane.purpose, self._stop)
         except (PrerequisiteError, UnreachableError) as error:  # such as no free origin or connection
+            run = lane.jobs[0].batch.run if lane.jobs else None
+            if run and run.kind is Kind.PART and run.writer is not None:  # a held transaction's early start
+                raise RestartNeeded(f"{error} Going on without that writer.", frozenset({run.xid})) from None
             if not any(other.thread for other in self._ordinary[1:]):
                 raise
             raise RestartNeeded(f"{error} Going on with one writer.", several_writers=False) from None

@@ -13,6 +13,8 @@ from walbeam.io.stream import Stream, StreamPlan
 from walbeam.io.watchdog import Watchdog
 from walbeam.pipelines.context import Context
 
+_LONG_STREAM = 4  # runs; a shorter transaction is not worth asking the publisher about
+
 
 class Follower:
     """A stream, and the thread that runs its pipeline. The methods are for the supervising thread."""
@@ -50,6 +52,9 @@ class Follower:
             self.waits = self._watchdog.inspect(self.stream.applier.lanes)
         except WalbeamError as error:
             self.stream.fail(error)
+        for xid, held in list(self.stream.router.open.items()):
+            if held.runs > _LONG_STREAM and held.writer is None and not held.committed:
+                held.committed = slots.fate_of(self._context.source, xid) == "committed"
 
     def interrupt(self) -> None:
         self.stream.fail(Interrupted("stopped"))

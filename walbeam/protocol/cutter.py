@@ -400,8 +400,8 @@ class RunCutter:
         self._tables = {}
 
     def _emit_streamed(self, stream: OpenStream, kind: Kind, **facts: Any) -> None:
-        route = {"writer": stream.writer, "hold": stream.hold, "memory_limit": self._router.memory_limit}
-        self._emit(kind, xid=stream.xid, ordinal=stream.runs, **route, **facts)
+        route = {"writer": stream.writer, "hold": stream.hold, "drains": stream.drains}
+        self._emit(kind, xid=stream.xid, ordinal=stream.runs, memory_limit=self._router.memory_limit, **route, **facts)
         stream.runs += 1
 
     def _emit(self, kind: Kind, **facts: Any) -> None:

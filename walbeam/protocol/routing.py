@@ -22,6 +22,8 @@ class OpenStream:
     savepoints: int = 0
     writer: int | None = None
     hold: bool = False
+    committed: bool = False  # on the publisher, whose sender is still behind
+    drains: bool = False  # what is held goes to the writer bit by bit
 
 
 @dataclass
@@ -40,14 +42,21 @@ class Router:
 
     def route(self, stream: OpenStream, bulk_load: bool, marks: int) -> None:
         """Set `writer` and `hold` for the stream's next segment. Once held, a stream stays held."""
-        if stream.runs == 0:
-            wanted = self.mode is Streaming.PARALLEL or (self.mode is Streaming.AUTO and bulk_load)
-            if wanted and self.free_writers and not self.must_spill and stream.xid not in self.spill_xids:
-                stream.writer = self.free_writers.pop()
         stream.savepoints += marks
+        if stream.runs == 0:
+            if self.mode is Streaming.PARALLEL or (self.mode is Streaming.AUTO and bulk_load):
+                self._assign(stream)
+        elif stream.writer is None and stream.committed and not stream.savepoints:
+            stream.drains = self._assign(stream)
+        stream.drains &= not stream.savepoints  # held changes get no savepoints on the target
         stream.hold = (
             stream.hold or stream.writer is None or stream.savepoints > MAX_SAVEPOINTS or self.is_lagging(stream.writer)
         )
+
+    def _assign(self, stream: OpenStream) -> bool:
+        if self.free_writers and not self.must_spill and stream.xid not in self.spill_xids:
+            stream.writer = self.free_writers.pop()
+        return stream.writer is not None
 
     def close(self, stream: OpenStream) -> None:
         del self.open[stream.xid]

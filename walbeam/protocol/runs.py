@@ -91,6 +91,7 @@ class Run:
     ordinal: int = 0  # counts the transaction's runs from 0
     writer: int | None = None  # the writer that holds the transaction
     hold: bool = False  # it has no writer, or its writer takes no more before the commit
+    drains: bool = False  # it is held, but known to commit, so its writer can start on the oldest pieces
     memory_limit: int = 0
     subxids: bytes = b""  # four bytes for each mark in the payload; in an abort, the subtransaction
 

@@ -12,12 +12,14 @@ from walbeam.protocol.cutter import RUN_SIZE
 from walbeam.protocol.runs import Kind, Mark, Piece, Run
 
 Item = TypeVar("Item", "Marks", Piece)
+_DRAINING_STEPS = 256
 
 
 class Action(Enum):
     PASS = auto()  # ordinary transactions touch no state
     FORWARD = auto()  # send the segment to its writer now
     HOLD = auto()  # buffer it, and spill past the memory limit
+    DRAIN = auto()  # hold it, and send on the oldest pieces
     CUT = auto()  # undo a subtransaction
     DISCARD = auto()  # undo the whole transaction
     RELEASE = auto()  # send on all that is held, then the commit
@@ -26,7 +28,7 @@ class Action(Enum):
 def choose_action(run: Run) -> Action:
     match run.kind:
         case Kind.SEGMENT:
-            return Action.HOLD if run.hold else Action.FORWARD
+            return Action.DRAIN if run.drains else Action.HOLD if run.hold else Action.FORWARD
         case Kind.ABORT:
             return Action.CUT if run.subxids else Action.DISCARD
         case Kind.FINISH:
@@ -105,6 +107,10 @@ class HeldTransaction:
                 self._note_marks(run)
                 self._hold(run)
                 return placeholder
+            case Action.DRAIN:
+                self._hold(run)
+                pieces = self._take_oldest()
+                return replace(run, payload=b"", tables={}, pieces=tuple(pieces), obsolete=_paths(pieces))
             case Action.CUT:
                 mark = self._cut_marks(run.subxids)
                 if mark is None:  # its changes were filtered out, or are undone already
@@ -175,6 +181,17 @@ class HeldTransaction:
         self.route.buffered -= sum(len(piece.payload) for piece in dropped)
         in_use = _paths(self._files.load()[-1:])
         return tuple(path for path in _paths(dropped) if path not in in_use)
+
+    def _take_oldest(self) -> list[Piece]:
+        """Whole files, and more of a long list, since each time reads all of it."""
+        files = self._files.load()
+        if not files:
+            self.route.buffered = 0
+            return self._buffer.take()
+        paths = set(_paths(files[: 1 + len(files) // _DRAINING_STEPS]))
+        oldest = [piece for piece in files if piece.path in paths]
+        del files[: len(oldest)]
+        return oldest
 
     def _release(self) -> list[Piece]:
         self.route = Route()
