@@ -4,7 +4,8 @@ The walsender makes a system call for each message, which costs twice as much as
 but it collects a whole chunk on the publisher before sending any, and reads the log again from the slot's restart
 position each time. So chunks are bounded in log size, messages and time, and the walsender takes over as soon as the
 backlog ends or no longer suits. A transaction cannot span chunks, so large ones are read this way only if the whole
-rest of the backlog fits in one. While the writers wait for the publisher, a second connection decodes the next chunk.
+rest of the backlog fits in one. While the writers wait for the publisher, a second connection decodes the next chunk, or
+a preview of that one.
 
 The chunks are consumed from temporary copies of the slot. The slot itself moves only to what is durable on the target.
 """
@@ -24,6 +25,7 @@ from walbeam.io import slots
 from walbeam.io.chunks import ChunkSource
 from walbeam.io.connections import Connection
 from walbeam.io.dialer import Dialer
+from walbeam.io.preview import Preview
 from walbeam.io.request import Request
 from walbeam.options import Streaming
 from walbeam.protocol.lsn import format_lsn
@@ -34,6 +36,7 @@ _WORTH_A_RESTART = 64 << 20
 _FIRST_CHUNK, _LEAST_CHUNK, _LARGEST_CHUNK = 6 << 20, 16 << 20, 96 << 20
 _BORDER = 64 << 10  # chunks end between pages of the log, so that each record starts in exactly one
 _LONGEST_REREAD = 416 << 20
+_PREVIEW_SHARE = 0.3  # applying it should take as long as decoding the rest
 _SAMPLE = 1 << 20
 _LONGEST_DECODING_S = 10.0
 _LONGEST_CHUNK_S = 60.0
@@ -97,6 +100,7 @@ class BulkDecoder:
         self._asked: deque[ChunkSource] = deque()  # in the order of their chunks
         self._idle = [source]  # the last one has read furthest
         self._has_tried_second = False
+        self._preview: Preview | None = None
         self._suited: bool | None = None  # the last chunk that has arrived
         self._reaches_end = self._is_last = False
         self._running = self._running_xids()
@@ -121,24 +125,23 @@ class BulkDecoder:
         if self._is_last or backlog <= 0 or (self._reaches_end and backlog < LEAST_BACKLOG):
             return False
         self._confirm_if_due(confirmed)
+        if len(self._idle) > 1 and self.position - self._idle[0].position > 2 * _LARGEST_CHUNK:
+            self._idle.pop(0).close()  # its slot would keep the log
+            self._has_tried_second = False
         reread = self._reread(self.position)
         if self._suited is None:
             self._ask(self.position, _FIRST_CHUNK, backlog)
         elif self._suited:
             self._ask_next(self.position, backlog)
         elif LEAST_BACKLOG <= backlog <= _LONGEST_REREAD + _LARGEST_CHUNK - reread and self._rest_suits():
-            self._is_last = True
-            self._ask(self.position, backlog, backlog)
+            self._ask_rest(backlog)
         return self.in_chunk
 
     def look_ahead(self, halt_lsn: int, confirmed: int) -> None:
         """Have the chunk after the present one decoded meanwhile."""
         if len(self._asked) != 1 or not self._suited or self._reaches_end:
             return
-        if not self._has_tried_second:
-            self._has_tried_second = True
-            self._idle += filter(None, [_open_source(self._dialer, self._request, _SPARE_SLOTS)])
-        if self._idle:
+        if self._has_idle_source():
             self._confirm_if_due(confirmed)
             start = self._asked[0].end
             self._ask_next(start, min(slots.current_lsn(self.connection), halt_lsn) - start)
@@ -150,14 +153,21 @@ class BulkDecoder:
 
     def receive(self, wire: bytearray) -> None:
         """Append what has arrived, as the walsender would have sent it. A keepalive ends each chunk."""
-        source = self._asked[0]
+        source, start = self._asked[0], len(wire)
         if source.receive(wire):
             self._heard_at = time.monotonic()
         elif time.monotonic() - max(self._heard_at, source.asked_at) > _LONGEST_DECODING_S:
             raise RestartNeeded("A chunk of the backlog takes too long to arrive.", bulk=False)
+        is_preview = self._preview and len(self._asked) > 1
+        if self._preview and is_preview:
+            self._preview.note(wire, start)
+        elif self._preview:
+            self._preview.drop_repetition(wire, start, not source.in_chunk)
         if source.in_chunk:
             return
         self._idle.append(self._asked.popleft())
+        if is_preview:
+            return
         self.position = max(self.position, source.position)
         self._suited = suits(source.messages, source.size, self.position - source.start)
         wire += struct.pack(">cIcQ9x", b"d", 22, b"k", self.position)
@@ -185,6 +195,20 @@ class BulkDecoder:
         end = start + backlog if self._reaches_end else (start + size) // _BORDER * _BORDER
         self._asked.append(self._idle.pop())
         self._asked[-1].ask(start, end, self._request.streaming if self._is_last else Streaming.OFF)
+
+    def _ask_rest(self, backlog: int) -> None:
+        self._is_last = True
+        self._ask(self.position, backlog, backlog)
+        if self._request.streaming is Streaming.PARALLEL and self._has_idle_source():
+            self._ask(self.position, int(backlog * _PREVIEW_SHARE), backlog)
+            self._asked.reverse()
+            self._preview = Preview()
+
+    def _has_idle_source(self) -> bool:
+        if not (self._idle or self._has_tried_second):
+            self._has_tried_second = True
+            self._idle += filter(None, [_open_source(self._dialer, self._request, _SPARE_SLOTS)])
+        return bool(self._idle)
 
     def _rest_suits(self) -> bool:
         """Whether the rest is large transactions of small rows that have all ended, and so fits in one chunk."""

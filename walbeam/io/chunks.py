@@ -44,6 +44,8 @@ class ChunkSource:
         self._rows = bytearray()
 
     def ask(self, start: int, end: int, streaming: Streaming) -> None:
+        if streaming is Streaming.PARALLEL:  # a chunk that ends in mid-transaction leaves out up to this much
+            self.connection.configure({"logical_decoding_work_mem": "8MB"})
         changes = self._changes("get", start, end, streaming)
         self._transport.start(f"COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")
         self.start, self.end, self.in_chunk, self.asked_at = start, end, True, time.monotonic()
