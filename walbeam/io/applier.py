@@ -13,20 +13,22 @@ Who waits for whom, and why each wait ends:
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from psycopg.errors import OutOfMemory
 
 from walbeam.errors import PrerequisiteError, RefusedError, RestartNeeded, TransientError
+from walbeam.io import slices
 from walbeam.io.backlog import WRITER_LIMIT, weight
 from walbeam.io.connections import Interrupted, UnreachableError, describe
 from walbeam.io.overlap import head_start, meet
 from walbeam.io.writer import AfterStretch, Destination, Writer
 from walbeam.protocol.batches import Batch, Copy, Footprint
 from walbeam.protocol.cells import count_changes
-from walbeam.protocol.changes import frames, read_frames
+from walbeam.protocol.changes import read_frames
 from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare
 from walbeam.protocol.runs import Kind, Marking, Run
 
@@ -58,20 +60,6 @@ def _require_order(run: Run) -> None:
         raise RestartNeeded("The target does not take a block with prepared transactions as a whole.", merging=False)
 
 
-def _halves(run: Run) -> tuple[Run, ...]:
-    """Split a block between two of its transactions. Give nothing if it has only one."""
-    commits = [(at, frame) for at, frame in read_frames(run.payload, run.tables) if isinstance(frame, Commit)]
-    count = len(commits) // 2
-    if not count:
-        return ()
-    at, ending = commits[count - 1]
-    _, middle = next(frames(run.payload, at))
-    return (
-        replace(run, payload=run.payload[:middle], ending=ending, transactions=count, marking=None),
-        replace(run, payload=run.payload[middle:], transactions=run.transactions - count),
-    )
-
-
 class Applier:
     def __init__(
         self,
@@ -93,6 +81,7 @@ class Applier:
         self._fail = fail
         self._stop = threading.Event()
         self._changed = threading.Condition()
+        self._slice = slices.SliceSize()  # used only in a turn
         self._turns = 0
         self._turns_done = 0
         self._open_turns: deque[tuple[int, Footprint | None]] = deque()
@@ -209,14 +198,10 @@ class Applier:
         lane.xid = run.xid if run.writer is not None else 0
         with self._changed:
             self._counts.update(() if run.ending else run.counts)
-        try:
+        if run.kind is Kind.BLOCK:
+            self._commit_block(writer, job)
+        else:
             self._carry_out(writer, job)
-        except OutOfMemory as error:
-            if run.kind is not Kind.BLOCK:
-                raise
-            writer.rollback()
-            self._await_turn(job)
-            self._commit_in_halves(writer, run, error)
         with self._changed:
             lane.jobs.popleft()
             lane.load -= weight(run)
@@ -228,9 +213,7 @@ class Applier:
 
     def _carry_out(self, writer: Writer, job: _Job) -> None:
         run = job.batch.run
-        if run.kind is Kind.BLOCK:
-            self._apply_block(writer, job)
-        elif run.kind is Kind.ABORT:
+        if run.kind is Kind.ABORT:
             writer.rollback_to(run.rollback_to) if run.rollback_to else writer.rollback()
         elif run.payload:
             writer.apply(job.batch, self.after_stretch)
@@ -242,15 +225,48 @@ class Applier:
     def _await_turn(self, job: _Job) -> None:
         self._wait(lambda: self._turns_done == job.turn)
 
-    def _apply_block(self, writer: Writer, job: _Job) -> None:
-        batch, run = job.batch, job.batch.run
-        alone = self._turns_done == job.turn
-        if writer.try_block(batch, job.ahead, lambda: self._wait(lambda: self._turns_done >= job.after)):
-            return
+    def _commit_block(self, writer: Writer, job: _Job) -> None:
+        run = job.batch.run
+        assert run.ending
+        try:
+            if slices.gains_from_sets(job.batch) and self._try_block(writer, job):
+                self._await_turn(job)
+                self._commit(writer, run, run.ending, run.transactions)
+                return
+        except OutOfMemory:
+            writer.rollback()
+            if not run.payload:
+                raise
         self._await_turn(job)
-        if not alone and writer.try_block(batch):
-            return
-        self._replay_block(writer, run)
+        self._commit_in_slices(writer, run, lambda: len(run.payload) if run.reordered else self._slice.size)
+
+    def _try_block(self, writer: Writer, job: _Job) -> bool:
+        alone = self._turns_done == job.turn
+        if writer.try_block(job.batch, job.ahead, lambda: self._wait(lambda: self._turns_done >= job.after)):
+            return True
+        self._await_turn(job)
+        return not alone and writer.try_block(job.batch)
+
+    def _commit_in_slices(self, writer: Writer, run: Run, size: Callable[[], int]) -> None:
+        done = 0
+        while done < len(run.payload):
+            started, part = time.monotonic(), slices.cut(run, done, size())
+            self._commit_slice(writer, part)
+            self._slice.note(len(part.payload), time.monotonic() - started)
+            done += len(part.payload)
+
+    def _commit_slice(self, writer: Writer, run: Run) -> None:
+        assert run.ending
+        try:
+            if not writer.try_block(slices.in_order(run)):
+                self._replay_block(writer, run)
+            self._commit(writer, run, run.ending, run.transactions)
+        except OutOfMemory:  # transactions that each fit in the target's lock table can overflow it together
+            writer.rollback()
+            if run.transactions <= 1:
+                raise
+            _require_order(run)
+            self._commit_in_slices(writer, run, lambda: slices.half(run))
 
     def _replay_block(self, writer: Writer, run: Run) -> None:
         try:
@@ -261,21 +277,6 @@ class Applier:
             self._commit_before(writer, run, refused.lsn)
             raise
         writer.changes = count_changes(run.payload)
-
-    def _commit_in_halves(self, writer: Writer, run: Run, shortage: OutOfMemory) -> None:
-        """Transactions that each fit in the target's lock table can overflow it together."""
-        _require_order(run)
-        halves = _halves(run)
-        if not halves:
-            raise shortage
-        for half in halves:
-            assert half.ending
-            try:
-                self._replay_block(writer, half)
-                self._end(writer, half, half.ending)
-            except OutOfMemory as error:
-                writer.rollback()
-                self._commit_in_halves(writer, half, error)
 
     def _commit_before(self, writer: Writer, run: Run, lsn: int) -> None:
         """Commit the block's transactions that come before the refused one."""

@@ -4,8 +4,8 @@ The walsender makes a system call for each message, which costs twice as much as
 but it collects a whole chunk on the publisher before sending any, and reads the log again from the slot's restart
 position each time. So chunks are bounded in log size, messages and time, and the walsender takes over as soon as the
 backlog ends or no longer suits. A transaction cannot span chunks, so large ones are read this way only if the whole
-rest of the backlog fits in one. While the writers wait for the publisher, a second connection decodes the next chunk, or
-a preview of that one.
+rest of the backlog fits in one. While the writers wait for the publisher, a second connection decodes the next chunk,
+or a preview of that one.
 
 The chunks are consumed from temporary copies of the slot. The slot itself moves only to what is durable on the target.
 """

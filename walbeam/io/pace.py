@@ -11,7 +11,7 @@ import time
 
 _BUSY_BYTES, _BUSY_WINDOW_S = 48 << 10, 0.01
 _GULP, _LONGEST_WAIT_S = 512 << 10, 0.015
-_LOCAL_WINDOW = 32 << 10
+_LOCAL_WINDOW = 256 << 10
 
 
 class Pace:
