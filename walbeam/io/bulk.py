@@ -35,6 +35,7 @@ LEAST_BACKLOG = 16 << 20
 _WORTH_A_RESTART = 64 << 20
 _FIRST_CHUNK, _LEAST_CHUNK, _LARGEST_CHUNK = 6 << 20, 16 << 20, 96 << 20
 _BORDER = 64 << 10  # chunks end between pages of the log, so that each record starts in exactly one
+_SMALLEST_PAGE = 1 << 10
 _LONGEST_REREAD = 416 << 20
 _PREVIEW_SHARE = 0.3  # applying it should take as long as decoding the rest
 _SAMPLE = 1 << 20
@@ -193,6 +194,9 @@ class BulkDecoder:
     def _ask(self, start: int, size: int, backlog: int) -> None:
         self._reaches_end = backlog <= size * 1.1
         end = start + backlog if self._reaches_end else (start + size) // _BORDER * _BORDER
+        if self._reaches_end and end % _SMALLEST_PAGE == 0:
+            # The log is flushed by pages, and the chunk would wait for the rest of a record until the next commit.
+            slots.now_lsn(self.connection)
         self._asked.append(self._idle.pop())
         self._asked[-1].ask(start, end, self._request.streaming if self._is_last else Streaming.OFF)
 
