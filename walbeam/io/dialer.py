@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 
 from walbeam.io.connections import SILENCE_LIMIT_S, Connection, connect
 
@@ -18,9 +19,14 @@ class Dialer:
         self._spares: dict[tuple[str, bool], Future[Connection]] = {}
 
     def dial_ahead(self, purpose: str, replication: bool = False) -> None:
-        thread = ThreadPoolExecutor(1)
-        self._spares[purpose, replication] = thread.submit(self._connect, purpose, replication)
-        thread.shutdown(wait=False)
+        def dial() -> None:
+            try:
+                spare.set_result(self._connect(purpose, replication))
+            except Exception as error:
+                spare.set_exception(error)
+
+        spare = self._spares[purpose, replication] = Future()
+        threading.Thread(target=dial, name="dialer", daemon=True).start()  # an executor's would hold up the exit
 
     def borrow(self, purpose: str, replication: bool = False) -> Connection:
         """One that was dialed ahead, and stays here."""

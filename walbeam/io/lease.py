@@ -7,6 +7,7 @@ owner with the progress, which makes any commit that still gets through fail.
 
 from __future__ import annotations
 
+import itertools
 import logging
 import secrets
 import threading
@@ -22,7 +23,7 @@ from walbeam.io.store import tag_prefix
 log = logging.getLogger(__name__)
 FROZEN_AFTER_S = 12.0
 _HEARTBEAT_S = 0.5
-_LEASE, _SESSION = 0x77620001, 0x77620002  # the first halves of the locks' keys
+_LEASE, _SESSION, _ORIGIN = 0x77620001, 0x77620002, 0x77620004  # the first halves of the locks' keys
 _HOLDERS = """
     FROM pg_locks l JOIN pg_stat_activity a USING (pid)
     WHERE locktype = 'advisory' AND granted AND classid = $1::int::oid AND objid = $2::int::oid AND objsubid = 2
@@ -133,9 +134,11 @@ def connect_writer(dsn: str, name: str, purpose: str, stop: threading.Event | No
 
 def _take_origin(connection: Connection, prefix: str) -> None:
     """An origin serves one session at a time, so take the first that is free. There are never more than needed."""
-    number = 0
-    while True:
+    for number in itertools.count():
         origin = f"{prefix}{number}"
+        # Just trying one that is taken would put an error in the target's log.
+        if not connection.value("SELECT pg_try_advisory_lock($1::int, $2::int)", _ORIGIN, lock_key(origin)):
+            continue
         try:
             connection.run(
                 "SELECT pg_replication_origin_create($1) WHERE pg_replication_origin_oid($1) IS NULL", origin
@@ -143,7 +146,7 @@ def _take_origin(connection: Connection, prefix: str) -> None:
             connection.run("SELECT pg_replication_origin_session_setup($1)", origin)
             return
         except (psycopg.errors.ObjectInUse, psycopg.errors.UniqueViolation, psycopg.errors.DuplicateObject):
-            number += 1
+            connection.run("SELECT pg_advisory_unlock($1::int, $2::int)", _ORIGIN, lock_key(origin))
         except psycopg.errors.ConfigurationLimitExceeded:
             setting = (
                 "max_active_replication_origins"
