@@ -35,8 +35,24 @@ def relation(relid, name, columns, identity, full=False, xid=None):
     return head + names + len(columns).to_bytes(2) + b"".join(described)
 
 
-def transaction(lsn, *body):
-    return [struct.pack(">cQqI", b"B", lsn, 1, 7), *body, struct.pack(">cxQQq", b"C", lsn, lsn + 1, 1)]
+def transaction(lsn, *body, xid=7):
+    return [struct.pack(">cQqI", b"B", lsn, 1, xid), *body, struct.pack(">cxQQq", b"C", lsn, lsn + 1, 1)]
+
+
+def prepared(lsn, xid, *body):
+    return [
+        struct.pack(">cQQqI2s", b"b", lsn, lsn + 1, 1, xid, b"g"),
+        *body,
+        struct.pack(">cxQQqI2s", b"P", lsn, lsn + 1, 1, xid, b"g"),
+    ]
+
+
+def commit_prepared(lsn, xid):
+    return [struct.pack(">cxQQqI2s", b"K", lsn, lsn + 1, 1, xid, b"g")]
+
+
+def rollback_prepared(lsn, xid):
+    return [struct.pack(">cxQQqqI2s", b"r", 0, lsn + 1, 1, 1, xid, b"g")]
 
 
 def segment(xid, first, *body):

@@ -1,5 +1,3 @@
-import struct
-
 import pytest
 
 from tests.core.pgoutput import (
@@ -110,27 +108,7 @@ def test_a_message_out_of_place_is_refused(bodies):
         cut(bodies)
 
 
-def prepared(lsn, xid, *body):
-    return [
-        struct.pack(">cQQqI2s", b"b", lsn, lsn + 1, 1, xid, b"g"),
-        *body,
-        struct.pack(">cxQQqI2s", b"P", lsn, lsn + 1, 1, xid, b"g"),
-    ]
-
-
-def commit_prepared(lsn, xid):
-    return [struct.pack(">cxQQqI2s", b"K", lsn, lsn + 1, 1, xid, b"g")]
-
-
-def test_a_prepare_whose_decision_is_next_is_an_ordinary_transaction():
-    rollback = struct.pack(">cxQQqqI2s", b"r", 21, 26, 1, 1, 2, b"g")
-    decided = [*prepared(10, 1, TABLE, *inserts(1)), *commit_prepared(15, 1), *prepared(20, 2, *inserts(2)), rollback]
-    overlapping = [*prepared(30, 3, *inserts(3)), *prepared(40, 4, *inserts(4)), *commit_prepared(45, 3)]
-    runs = cut(decided + overlapping)
-    assert [(run.kind, ids(run), run.ending.end_lsn) for run in runs] == [
-        (Kind.BLOCK, [1], 26),
-        (Kind.PART, [3], 31),
-        (Kind.PART, [4], 41),
-        (Kind.RESOLVE, [], 46),
-    ]
-    assert [run.kind for run in cut(decided, prepared=[1])][:2] == [Kind.PART, Kind.RESOLVE]
+def test_a_row_without_columns_may_be_the_last_that_has_arrived():
+    machine, data = cutter(), wire(transaction(10, relation(2, "beat", [], []), change(2, new=[]))[:-1])
+    assert machine.feed(data, 0, len(data)) == len(data)
+    assert not machine.runs

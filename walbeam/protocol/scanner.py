@@ -59,7 +59,7 @@ class Scanner:
         payload = self.payload
         known_relid = -1
         wanted = False
-        while at + _HEADER + 9 <= end and data[at] == _COPY_DATA and data[at + 5] == _LOG_DATA:
+        while at + _HEADER + 8 <= end and data[at] == _COPY_DATA and data[at + 5] == _LOG_DATA:
             following = at + 1 + read_u32(data, at + 1)
             body = at + _HEADER
             size = following - body
