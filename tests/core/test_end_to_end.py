@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 SCHEMA = """
@@ -40,49 +43,6 @@ def test_copy_then_follow(each_pair, streaming):
     assert source.slots() == []
 
 
-def sql_decodings(pair):
-    return pair.source.server.log_file.read_text().count("pg_logical_slot_get_binary_changes")
-
-
-@pytest.fixture
-def backlog_pair(each_pair):
-    """A subscription that is not running, on a publisher that streams as late as by default."""
-    each_pair.create(SCHEMA)
-    each_pair.source.sql("insert into accounts select g, 0 from generate_series(0, 99) g")
-    each_pair.walbeam.sync()
-    for setting in ("logical_decoding_work_mem = '32MB'", "log_statement = 'all'"):
-        each_pair.source.sql(f"alter database {each_pair.source.name} set {setting}")
-    return each_pair
-
-
-def test_a_backlog_of_small_transactions_is_read_through_sql(backlog_pair):
-    pair, before = backlog_pair, sql_decodings(backlog_pair)
-    pair.source.each("set synchronous_commit = off", small_transactions(100_000), "reset synchronous_commit")
-    middle = pair.source.value("select pg_current_wal_insert_lsn()::text")
-    pair.source.sql(small_transactions(10, 100_000))
-    pair.walbeam("run", "--until", middle)
-    assert sql_decodings(pair) >= before + 2
-    assert pair.target.count("visits") == 100_000
-    assert pair.source.value(
-        "select confirmed_flush_lsn = %s from pg_replication_slots where slot_name = %s", [middle, pair.name]
-    )
-    pair.walbeam.sync()
-    pair.assert_equal()
-    assert pair.source.slots() == [pair.name]
-
-
-def test_a_large_transaction_in_the_backlog_still_goes_to_a_writer(backlog_pair):
-    pair, before = backlog_pair, sql_decodings(backlog_pair)
-    pair.source.sql("insert into visits select generate_series(1, 400000)")
-    running = pair.walbeam.start()
-    pair.source.sql(small_transactions(10))
-    pair.wait_caught_up()
-    running.stop()
-    pair.assert_equal()
-    assert sql_decodings(pair) > before
-    assert pair.walbeam.status()["stats"]["nstream_writer"] == 1
-
-
 def test_several_writers_keep_dependent_blocks_in_order(pair, make_proxy):
     pair.create("create table t (id int primary key, v int)")
     pair.walbeam.sync()
@@ -102,3 +62,40 @@ def test_several_writers_keep_dependent_blocks_in_order(pair, make_proxy):
     assert all(count == end and count % 300 == 0 and updates == count // 60_000 for count, end, updates in states)
     assert pair.target.value("select count(*) from pg_stat_activity where application_name like 'walbeam writer%'") > 1
     pair.assert_equal()
+
+
+def test_new_rows_get_a_head_start_but_commit_in_turn(pair):
+    pair.create("create table t (id int primary key, v text); create table total (id int primary key, n int)")
+    pair.source.sql("insert into total values (1, 0)")
+    pair.walbeam.sync()
+    pair.source.sql("""do $$ begin for i in 0..399 loop
+        insert into t select g, repeat('x', 200) from generate_series(i * 50, i * 50 + 49) g;
+        update total set n = n + 50; commit;
+    end loop; end $$""")
+    holder = pair.target.connect()
+    holder.execute("select from total for update")
+    running = pair.walbeam.start()
+    have_written = "select count(*) from pg_locks where relation = 't'::regclass and mode = 'RowExclusiveLock'"
+    running.wait_for(lambda: pair.target.value(have_written) == 2)
+    assert pair.target.count("t") == 0
+    holder.rollback()
+    pair.wait_equal()
+
+
+def test_a_target_with_room_for_one_writer_gets_one(make_pair, make_server):
+    target = make_server()
+    target.configure({"max_active_replication_origins" if target.programs.major >= 18 else "max_replication_slots": 1})
+    target.restart()
+    pair = make_pair(target=target)
+    pair.create("create table t (id int primary key, v text)")
+    pair.walbeam.sync("--no-copy-data")
+    pair.source.sql("""do $$ begin for i in 0..399 loop
+        insert into t select g, repeat('x', 200) from generate_series(i * 50, i * 50 + 49) g; commit;
+    end loop; end $$""")
+    assert "one writer" in pair.walbeam.sync("--streaming", "off").stderr
+    pair.assert_equal()
+
+
+def test_the_publisher_can_start_before_beam_is_loaded():
+    check = "import sys, walbeam.cli, walbeam.pipelines.subscriber; sys.exit('apache_beam' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -9,6 +9,7 @@ import pytest
 
 from tests.core import pgoutput
 from walbeam.errors import RefusedError
+from walbeam.io import calls
 from walbeam.io.catalog import TableName
 from walbeam.io.connections import connect
 from walbeam.io.mapping import Mappings, Subscribed
@@ -80,7 +81,8 @@ class History:
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_folding_equals_replay(database, cleanup, shape):
+def test_folding_equals_replay(database, cleanup, monkeypatch, shape):
+    monkeypatch.setattr(calls, "LEAST_SWEEP", 3)
     schema, key, full = SHAPES[shape]
     database.sql(schema)
     catalog = cleanup.enter_context(closing(connect(database.dsn, "target", "test")))

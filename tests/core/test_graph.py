@@ -15,6 +15,7 @@ from tests.core.pgoutput import cut, cutter, segment, stream_abort, stream_commi
 from tests.core.test_cutter import TABLE, ids, inserts
 from walbeam.errors import WalbeamError
 from walbeam.io.backlog import Backlog
+from walbeam.options import Streaming
 from walbeam.protocol.batches import Batch
 from walbeam.protocol.runs import Kind, Mark, Run
 from walbeam.runners import open_engine
@@ -65,6 +66,33 @@ def test_dispatch_routes_runs_that_come_in_any_order(tmp_path, spill_after):
     ]
     with stock_pipeline() as pipeline:
         dispatched = pipeline | beam.Create(runs) | Dispatch(str(tmp_path / "spill"))
+        assert_that(dispatched | beam.Map(summary), equal_to(expected))
+
+
+def test_a_held_transaction_drains_to_a_writer_once_it_is_known_to_commit(tmp_path):
+    machine = cutter(spill_after=0)
+    machine._router.mode = Streaming.ON
+
+    def feed(*bodies):
+        data = wire(bodies)
+        machine.feed(data, 0, len(data))
+        machine.flush()
+
+    feed(*transaction(10, TABLE), *segment(5, True, *inserts(1, xid=5)))
+    machine._router.open[5].committed = True
+    feed(*segment(5, False, *inserts(2, xid=5)))
+    feed(*segment(5, False, *inserts(3, xid=5), *inserts(4, xid=50)), *stream_abort(5, 50))
+    feed(*stream_commit(5, 20))
+    expected = [
+        (0, Kind.PLACEHOLDER, [], None, []),
+        (1, Kind.SEGMENT, [], None, [1, 2]),
+        (2, Kind.PLACEHOLDER, [], None, []),  # it has a savepoint, so it stays held
+        (3, Kind.PLACEHOLDER, [], None, []),
+        (4, Kind.FINISH, [], None, [3]),
+    ]
+    assert [run.writer for run in machine.runs] == [None, 0, 0, 0, 0]
+    with stock_pipeline() as pipeline:
+        dispatched = pipeline | beam.Create(machine.runs) | Dispatch(str(tmp_path / "spill"))
         assert_that(dispatched | beam.Map(summary), equal_to(expected))
 
 

@@ -36,6 +36,23 @@ def test_small_transactions_that_overflow_the_lock_table_together(pair):
     run.stop()
 
 
+def test_a_block_that_goes_row_by_row_commits_in_slices_up_to_a_refusal(pair):
+    subscribe(pair, "create table t (id int primary key, place int unique); create table log (n int primary key)")
+    pair.source.sql("insert into t values (1, 1), (2, 2)")
+    pair.walbeam.sync()
+    pair.target.sql("insert into log values (2500)")
+    swap = """update t set place = -place where id = 1; update t set place = 3 - place where id = 2;
+              update t set place = 3 + place where id = 1; insert into log values (%s)"""
+    each_in_turn(pair.source, 3001, swap)
+    assert "insert_exists" in pair.walbeam.sync(expect=3).stderr
+    assert pair.target.count("log") == 2500
+    assert pair.target.value("select count(distinct xmin::text) from log") > 3
+    pair.target.sql("delete from log where n = 2500")
+    pair.walbeam.sync()
+    pair.assert_equal()
+    assert pair.target.value("select transactions from walbeam.progress") == 3002
+
+
 def small_rows(pair, transactions):
     """With 600 transactions or more, this is enough log to be read through SQL."""
     each_in_turn(pair.source, transactions, "insert into t select repeat(''x'', 300) from generate_series(1, 100)")

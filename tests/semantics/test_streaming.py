@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.semantics.helpers import MANY, counters, flush_log, rows_from, writers_in_transaction
+from tests.semantics.helpers import MANY, counters, flush_log, rows_from, subscribe, writers_in_transaction
 
 TABLE = "create table t (id int primary key, v text)"
 
@@ -100,6 +100,17 @@ def test_streams_spill_while_a_table_is_not_ready(pair):
     run.wait_for_log("check constraint")
     pair.source.sql(rows_from(1))
     pair.wait_equal("t")
+    assert routes(pair) == (0, 1)
+
+
+def test_a_held_transaction_starts_on_the_target_between_its_commit_and_its_last_segment(pair):
+    slow_filter = "for table t where (length(md5(repeat('x', id % 2 + 20000))) > 0)"
+    subscribe(pair, TABLE, publish=slow_filter)
+    pair.source.sql("insert into t select n, repeat('x', 500) from generate_series(1, 60000) n")
+    run = pair.walbeam.start("--streaming", "on")
+    run.wait_for(lambda: writers_in_transaction(pair.target))
+    pair.wait_confirmed()
+    pair.assert_equal()
     assert routes(pair) == (0, 1)
 
 

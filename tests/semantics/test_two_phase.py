@@ -1,6 +1,7 @@
 """Prepared transactions: ordinary, spilled and applied by a stream writer."""
 
 import signal
+import sys
 
 import pytest
 
@@ -123,3 +124,56 @@ def test_an_old_publisher_refuses_the_options_that_it_lacks(old_pair):
     assert "15" in old_pair.walbeam.sync("--two-phase", expect=2).stderr
     assert "16" in old_pair.walbeam.sync("--origin", "none", expect=2).stderr
     assert not old_pair.source.slots()
+
+
+def overlapping(database, numbers):
+    """Each is committed or rolled back once the next is prepared, with an ordinary transaction in between."""
+    for number in numbers:
+        prepare(database, f"insert into t values ({number}, 'prepared')", number)
+        database.sql(f"insert into t values (-{number}, 'ordinary')")
+        if number > 1:
+            database.sql(f"{'commit' if number % 5 else 'rollback'} prepared '{number - 1}'")
+
+
+def test_a_backlog_of_overlapping_prepares_survives_a_crash_before_the_last_is_prepared(pair):
+    subscribe(pair, "create table t (id int, v text); create table last (id int)", "--two-phase")  # a repeat would show
+    pair.walbeam.sync()
+    holder = pair.target.connect()
+    holder.execute("lock last")
+    overlapping(pair.source, range(1, 41))
+    prepare(pair.source, "insert into last values (1)", "last")
+    overlapping(pair.source, range(41, 51))
+    expected = pair.source.count("t")
+    run = pair.walbeam.start(program=patient_reader())
+    run.wait_for(lambda: pair.target.count("t") == expected)
+    assert pair.target.count("walbeam.prepared") > 10
+    run.kill()
+    holder.rollback()
+    pair.walbeam.sync()
+    pair.assert_equal()
+    assert prepared_count(pair.target) == 2
+    pair.source.each("commit prepared '50'", "commit prepared 'last'")
+    pair.walbeam.sync()
+    pair.assert_equal()
+    assert (prepared_count(pair.target), pair.target.count("walbeam.prepared")) == (0, 0)
+
+
+def patient_reader():
+    """The command, cutting a block only at a halt or after a second, however the backlog's bytes arrive."""
+    patch = "r._SHORT_HOLD_S = r._LONG_HOLD_S = 1; b.Backlog.idle = False"
+    imports = "import walbeam.cli, walbeam.io.reader as r, walbeam.io.backlog as b"
+    return sys.executable, "-c", f"{imports}; {patch}; walbeam.cli.main()"
+
+
+def test_a_refusal_among_overlapping_prepares_names_the_prepare(pair):
+    subscribe(pair, TABLE, "--two-phase")
+    pair.walbeam.sync()
+    pair.target.sql("insert into t values (7, 'local')")
+    overlapping(pair.source, range(1, 13))
+    (lsn,) = refusals(pair.walbeam.sync(program=patient_reader(), expect=3).stderr)
+    assert pair.target.column("select id from t where v = 'ordinary' order by id") == [-6, -5, -4, -3, -2, -1]
+    pair.walbeam("skip", lsn)
+    pair.source.sql("commit prepared '12'")
+    pair.walbeam.sync()
+    pair.target.sql("update t set v = 'prepared' where id = 7")
+    pair.assert_equal()
