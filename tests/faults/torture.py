@@ -153,7 +153,7 @@ class Torture:
 @click.command(help=__doc__)
 @click.option("--seed", default=1, show_default=True)
 @click.option("--faults", default=50, show_default=True)
-@click.option("--writers", default=1, show_default=True)
+@click.option("--writers", default=2, show_default=True)
 @click.option("--runner", default="direct", show_default=True)
 @click.option("--publisher", type=int, help="The publisher's major version.  [default: the newest]")
 def main(seed, faults, writers, runner, publisher):
