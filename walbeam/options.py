@@ -136,7 +136,7 @@ class RunOptions:
 
     streaming: Streaming = Streaming.PARALLEL
     max_parallel_workers: int = 2
-    writers: int = 2
+    writers: int | None = None  # 2 if the target has room, else 1
     max_sync_workers: int = 2
     spill_after: int = 8 << 20
     spill_dir: str | None = None
@@ -162,7 +162,7 @@ class RunOptions:
                     raise PrerequisiteError(f"--{name.replace('_', '-')} is empty. Give it a directory.")
                 object.__setattr__(self, name, os.fspath(path))
         for name, least in (("max_parallel_workers", 0), ("writers", 1), ("max_sync_workers", 1)):
-            if not least <= getattr(self, name) <= MAX_CONNECTIONS_OF_A_KIND:
+            if getattr(self, name) is not None and not least <= getattr(self, name) <= MAX_CONNECTIONS_OF_A_KIND:
                 flag = name.replace("_", "-")
                 raise PrerequisiteError(f"--{flag} must be from {least} to {MAX_CONNECTIONS_OF_A_KIND}.")
 

@@ -82,7 +82,8 @@ def test_new_rows_get_a_head_start_but_commit_in_turn(pair):
     pair.wait_equal()
 
 
-def test_a_target_with_room_for_one_writer_gets_one(make_pair, make_server):
+@pytest.mark.parametrize("options", [(), ("--writers", 2)])
+def test_a_target_with_room_for_one_writer_gets_one(make_pair, make_server, options):
     target = make_server()
     target.configure({"max_active_replication_origins" if target.programs.major >= 18 else "max_replication_slots": 1})
     target.restart()
@@ -92,7 +93,8 @@ def test_a_target_with_room_for_one_writer_gets_one(make_pair, make_server):
     pair.source.sql("""do $$ begin for i in 0..399 loop
         insert into t select g, repeat('x', 200) from generate_series(i * 50, i * 50 + 49) g; commit;
     end loop; end $$""")
-    assert "one writer" in pair.walbeam.sync("--streaming", "off").stderr
+    log = pair.walbeam.sync("--streaming", "off", *options).stderr
+    assert ("one writer" in log) == bool(options)
     pair.assert_equal()
 
 

@@ -81,7 +81,7 @@ def test_each_commit_arrives_once_and_in_order(seed):
             machine = cutter(
                 position=target.position,
                 prepared=target.prepared,
-                marked=dict.fromkeys(target.marked, end),
+                marked=dict.fromkeys(target.marked, end + 1),
                 merging=chance.random() < 0.9,
             )
             machine.block_limit = chance.choice([200, 1 << 20])

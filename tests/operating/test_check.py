@@ -76,7 +76,7 @@ def test_settings_are_judged_by_the_options_and_a_run_fits_into_what_check_asks_
     options = ("--two-phase", "--writers", 2, "--max-sync-workers", 1)
 
     assert "ALTER SYSTEM SET wal_level = 'logical'" in pair.walbeam.sync(expect=2).stderr
-    assert f"{origins} = 6" in pair.walbeam("check", "--streaming", "off", expect=2).stdout
+    assert f"{origins} = 4" in pair.walbeam("check", "--streaming", "off", expect=2).stdout
     report = pair.walbeam("check", *options, expect=2).stdout
     assert_mentions(report, "max_replication_slots = 3", "max_wal_senders = 3", f"{origins} = 7", "max_prepared_trans")
 

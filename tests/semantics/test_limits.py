@@ -1,6 +1,9 @@
 """Backlogs that strain a server: the target's lock table, and the publisher's standbys, VACUUM and sender."""
 
+import re
 import sys
+
+import pytest
 
 from tests.semantics.helpers import subscribe
 
@@ -96,3 +99,22 @@ def test_a_publisher_that_answers_late_by_its_own_setting_is_waited_for(pair):
     pair.source.sql("insert into t select 2000000 from generate_series(1, 300)")
     result = pair.walbeam.sync("--streaming", "off", program=impatient("reader", "_SILENCE_LIMIT_S"), timeout=20)
     assert "sent nothing" not in result.stderr
+
+
+@pytest.mark.parametrize("major", [None, 14], ids=["newest", "oldest"])
+def test_large_sets_scan_no_table_and_search_no_array_for_each_row(make_pair, make_server, major):
+    logs_plans = {"session_preload_libraries": "auto_explain", "auto_explain.log_min_duration": 0}
+    pair = make_pair(target=make_server({**logs_plans, "track_commit_timestamp": "on"}, major))
+    pair.create("""create table hashed (id int primary key, v int); create index on hashed using hash (id);
+        create table paired (id int, v int, half int default 0, primary key (id, half));
+        create table swept (id int primary key, v int)""")
+    tables = ("hashed", "paired", "swept")
+    pair.source.each(*(f"insert into {table} select generate_series(1, 3000), 0" for table in tables))
+    pair.walbeam.sync()
+    pair.target.sql("analyze")
+    pair.source.each(*(f"update {table} set v = 1" for table in tables))
+    pair.walbeam.sync("--streaming", "off")
+    plans = pair.target.server.log()
+    pair.assert_equal()
+    assert not re.search(r"Seq Scan on (hashed|paired|swept)|(Recheck Cond|Filter): .*id = ANY \(+\$1", plans)
+    assert re.search(r"using swept_pkey.*\s+Index Cond: \(id = ANY \(+\$1", plans)

@@ -44,7 +44,9 @@ demanding_options = together(
         metavar="N",
         help="Writers for streamed transactions. 0 always spills.",
     ),
-    _option("--writers", default=_DEFAULTS.writers, metavar="N", help="Writers for ordinary transactions."),
+    _option(
+        "--writers", type=int, metavar="N", help="Writers for ordinary transactions.  [default: 2 if there is room]"
+    ),
     _option(
         "--max-sync-workers",
         default=_DEFAULTS.max_sync_workers,

@@ -40,6 +40,7 @@ _LONGEST_REREAD = 416 << 20
 _PREVIEW_SHARE = 0.3  # applying it should take as long as decoding the rest
 _SAMPLE = 1 << 20
 _LONGEST_DECODING_S = 10.0
+_LONGEST_FLUSH_S = 1.0
 _LONGEST_CHUNK_S = 60.0
 _MOST_LOG_PER_MESSAGE, _LARGEST_MEAN_MESSAGE = 2000, 600
 _CONFIRM_INTERVAL_S = 10.0  # each time reads the log once more
@@ -135,7 +136,7 @@ class BulkDecoder:
         elif self._suited:
             self._ask_next(self.position, backlog)
         elif LEAST_BACKLOG <= backlog <= _LONGEST_REREAD + _LARGEST_CHUNK - reread and self._rest_suits():
-            self._ask_rest(backlog)
+            self._ask_rest(min(self._flushed_end(), halt_lsn) - self.position)
         return self.in_chunk
 
     def look_ahead(self, halt_lsn: int, confirmed: int) -> None:
@@ -207,6 +208,13 @@ class BulkDecoder:
             self._ask(self.position, int(backlog * _PREVIEW_SHARE), backlog)
             self._asked.reverse()
             self._preview = Preview()
+
+    def _flushed_end(self) -> int:
+        """An asynchronous commit can have ended its transaction without being readable yet."""
+        now, deadline = slots.now_lsn(self.connection), time.monotonic() + _LONGEST_FLUSH_S
+        while (flushed := slots.current_lsn(self.connection)) < now and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return flushed
 
     def _has_idle_source(self) -> bool:
         if not (self._idle or self._has_tried_second):

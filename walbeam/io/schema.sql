@@ -1,4 +1,4 @@
--- Format 1 of what walbeam stores on the target.
+-- What walbeam stores on the target. Two-phase commit raises the format to 2; see store.py.
 CREATE TABLE walbeam.format (version integer PRIMARY KEY);
 INSERT INTO walbeam.format VALUES (1);
 

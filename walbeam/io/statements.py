@@ -48,7 +48,9 @@ class Statements:
             setattr(self, frequent, lru_cache(getattr(self, frequent)))
         if origin_prefix:
             ours = f"SELECT roident FROM pg_replication_origin WHERE starts_with(roname, {literal(origin_prefix)})"
-            self._foreign = f"coalesce((pg_xact_commit_timestamp_origin(t.xmin)).roident NOT IN ({ours}), false)"
+            # As NOT IN, the cost of this scan would hide the difference between the plans for the table.
+            origin = "(pg_xact_commit_timestamp_origin(t.xmin)).roident"
+            self._foreign = f"coalesce({origin} <> ALL (ARRAY({ours})), false)"
 
     # Sets. The parameters are arrays: the keys, then the values, then the flags for unchanged values.
 
@@ -69,7 +71,10 @@ class Statements:
         mapping = self.mapping
         if not self._can_reorder(columns) or len(self.key) > 1 or mapping.target.partitioned:
             return False
-        return mapping.lookups[0].operator == "OPERATOR(pg_catalog.=)"
+        name = mapping.columns[self.key[0]].name
+        # Any other kind of index would check each row against the whole array again.
+        only_btrees = all(index.method == "btree" for index in mapping.target.indexes if name in index.columns)
+        return only_btrees and mapping.lookups[0].operator == "OPERATOR(pg_catalog.=)"
 
     def delete_set(self, sort: bool, sweep: bool) -> Statement:
         start, rows, condition, types = self._find_set((), (), sort, sweep)

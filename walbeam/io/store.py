@@ -22,7 +22,7 @@ from walbeam.errors import PrerequisiteError
 from walbeam.io.connections import Connection, describe, is_transient, quote
 from walbeam.protocol.lsn import format_lsn
 
-FORMAT = 1
+FORMATS = (1, 2)  # the same tables; in 2, walbeam.prepared may list ordinary transactions
 SCHEMA = "walbeam"
 ADD_COUNTS = """
     INSERT INTO walbeam.counters SELECT $1, key, value::bigint FROM json_each_text($2::json) ORDER BY key
@@ -146,7 +146,7 @@ class Store:
         if not self.connection.value("SELECT to_regclass('walbeam.format')"):
             return False
         version = self.connection.value("SELECT version FROM walbeam.format")
-        if version != FORMAT:
+        if version not in FORMATS:
             raise PrerequisiteError(f"The target's schema walbeam has format {version}. Upgrade walbeam to use it.")
         return True
 
@@ -364,6 +364,10 @@ class Store:
         prefix = tag_prefix(self.connection, self.name)
         gids = self.connection.rows("SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1)", prefix)
         return {int(gid.removeprefix(prefix)): gid for (gid,) in gids}
+
+    def allow_marks(self) -> None:
+        """A release that knows only format 1 would apply marked transactions again."""
+        self.connection.run("UPDATE walbeam.format SET version = 2 WHERE version = 1")
 
     def marked_xids(self) -> set[int]:
         """Transactions that have ended here, past the stored position."""

@@ -89,7 +89,7 @@ class Stream:
         self.plan = plan
         self.spill_prefix = f"{plan.spill_folder}/{secrets.token_hex(6)}"
         self.confirm_limit = END_OF_LOG
-        self.writers = plan.options.writers if plan.cautions.several_writers else 1
+        self.writers = (plan.options.writers or 1) if plan.cautions.several_writers else 1
         self.backlog = Backlog(self.writers)
         self.backends: list[int] = []  # on the target; known once the stream is closed
         self._failure: BaseException | None = None

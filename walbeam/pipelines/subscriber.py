@@ -18,6 +18,7 @@ from walbeam.io.customs import Customs, parse_table_map
 from walbeam.io.dialer import Dialer
 from walbeam.io.lease import Lease
 from walbeam.io.log_directory import LogDirectory
+from walbeam.io.prerequisites.room import fit_to_room
 from walbeam.io.presence import Presence
 from walbeam.io.store import Store
 from walbeam.options import RunOptions, Subscription
@@ -192,7 +193,7 @@ class Subscriber:
             store.take_progress(lease.owner)
             folder = self._fresh_spill_folder(store, root)
             resources.callback(spill.remove_folder, folder)
-            stored = store.subscription()
+            stored, options = store.subscription(), fit_to_room(target, store.name, options)
             context = Context(
                 subscription, options, engine, source, dialer, store, lease.owner, stored, folder, self._wake
             )

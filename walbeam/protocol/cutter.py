@@ -10,37 +10,15 @@ from walbeam.errors import ProtocolError
 from walbeam.protocol import messages
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.messages import Commit, Ending
+from walbeam.protocol.order import check_order
 from walbeam.protocol.routing import OpenStream, Router
 from walbeam.protocol.runs import Kind, Run, Table
 from walbeam.protocol.scanner import HEADER, IDLE, ORDINARY, SEGMENT, SINGLE, Scanner
 from walbeam.protocol.undecided import BEGIN_FRAME, Undecided
 
 RUN_SIZE = 2 << 20
+_UNSLICED_BLOCK = 64 << 10  # goes row by row, but cannot commit in slices, since it has prepared transactions
 _ROW_CHANGES = b"IUD"
-_IN_TRANSACTION = {ORDINARY, SINGLE, SEGMENT}
-_STATE_NAMES = {IDLE: "between transactions", SEGMENT: "in a stream segment"}
-
-# The states in which each message may come.
-_LEGAL: dict[type, set[int]] = {
-    messages.Relation: _IN_TRANSACTION,
-    messages.Truncate: _IN_TRANSACTION,
-    messages.Remark: {IDLE, *_IN_TRANSACTION},
-    messages.Begin: {IDLE},
-    messages.Commit: {SINGLE},  # the scanner takes all others
-    messages.BeginPrepare: {IDLE},
-    messages.Prepare: {
-        ORDINARY,
-        SINGLE,
-        IDLE,
-    },  # some servers send no Begin Prepare if the transaction only locked rows
-    messages.CommitPrepared: {IDLE},
-    messages.RollbackPrepared: {IDLE},
-    messages.StreamStart: {IDLE},
-    messages.StreamStop: {SEGMENT},
-    messages.StreamAbort: {IDLE},
-    messages.StreamCommit: {IDLE},
-    messages.StreamPrepare: {IDLE},
-}
 
 # Gets a Relation message and the finish LSN, which is 0 in a stream. Gives the table, or else a later finish LSN below
 # which its changes are to be dropped.
@@ -71,6 +49,8 @@ class RunCutter:
         self.scanner.repeated = set(marked or ())
         self._undecided = Undecided(marked or {})
         self._merging = merging
+        self._merges = False  # a prepared transaction has come
+        self._goes_in_order = False  # a table of the run has replica triggers or rules
         self._resolve = resolve
         self._router = router
         self._sequence = 0
@@ -117,7 +97,7 @@ class RunCutter:
     def feed(self, wire: bytearray, at: int, end: int) -> int:
         """Return where it stopped: at an incomplete message, at one that is not CopyData, or at the halt."""
         while True:
-            self.scanner.block_limit = min(self.block_limit, self._undecided.block_limit)
+            self._limit_block()
             at = self.scanner.scan(wire, at, end)
             if at + 5 > end or wire[at] != ord("d"):
                 return at
@@ -192,14 +172,13 @@ class RunCutter:
         if table.alone and scanner.state == ORDINARY:
             self._cut_transaction()
         scanner.admitted.add(relid)
+        self._goes_in_order |= table.in_order
         self._tables[relid] = table
         return True
 
     def _take(self, message: messages.Message, data: bytes) -> None:
         scanner = self.scanner
-        if scanner.state not in _LEGAL[type(message)]:
-            place = _STATE_NAMES.get(scanner.state, "in a transaction")
-            raise ProtocolError(f"the publisher sent an unexpected {type(message).__name__} {place}")
+        check_order(message, scanner.state)
         match message:
             case messages.Relation():
                 self._define(message.relid, data)
@@ -226,10 +205,17 @@ class RunCutter:
         """It joins the block for now, in case its decision comes soon."""
         scanner = self.scanner
         usual = xid not in self.prepared and lsn != scanner.skip_lsn and lsn >= max(self.position, scanner.end_lsn)
-        if not (usual and self._merging and self._scan(struct.pack(">cQqI", b"B", lsn, time, xid))):
+        merges, begin = usual and self._merging, struct.pack(">cQqI", b"B", lsn, time, xid)
+        self._merges |= merges
+        if not (merges and self._scan(begin)):
             self.flush()
-            self._open(SINGLE, xid, lsn)
+            if not (merges and self._scan(begin)):
+                self._open(SINGLE, xid, lsn)
         self._preparing = True
+
+    def _limit_block(self) -> None:
+        unsliced = _UNSLICED_BLOCK if self._merges and self._goes_in_order else END_OF_LOG
+        self.scanner.block_limit = min(self.block_limit, self._undecided.block_limit, unsliced)
 
     def _await_decision(self, prepare: messages.Prepare) -> None:
         scanner = self.scanner
@@ -249,6 +235,7 @@ class RunCutter:
 
     def _scan(self, message: bytes) -> bool:
         """Have the scanner take a message that was not on the wire. Tell whether it did."""
+        self._limit_block()
         wire = bytearray(struct.pack(">cIc24x", b"d", HEADER - 1 + len(message), b"w") + message)
         return self.scanner.scan(wire, 0, len(wire)) > 0
 
@@ -317,6 +304,9 @@ class RunCutter:
         self._preparing = False
         facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
         scanner.has_skipped |= facts["skipped"] and not resolves
+        xid = ending.xid or scanner.xid
+        if resolves or (isinstance(ending, Commit) and xid in scanner.repeated):
+            self._undecided.note_end(xid, ending.end_lsn)
         if isinstance(ending, messages.StreamCommit | messages.StreamPrepare):
             stream = self._router.open.get(ending.xid)
             if stream is None:
@@ -328,11 +318,10 @@ class RunCutter:
             self._emit_streamed(stream, Kind.FINISH, transactions=1, counts=counts, **facts)
             self._router.close(stream)
         elif resolves:
-            self._undecided.note_end(ending.xid, ending.end_lsn)
             self._emit(Kind.RESOLVE, xid=ending.xid, **facts)
             self.prepared.discard(ending.xid)
         else:
-            self._emit(Kind.PART, xid=ending.xid or scanner.xid, transactions=1, **self._content(), **facts)
+            self._emit(Kind.PART, xid=xid, transactions=1, **self._content(), **facts)
         if isinstance(ending, messages.Prepare):
             self.prepared.add(ending.xid)
         scanner.state, scanner.end_lsn = IDLE, self.position
@@ -357,7 +346,7 @@ class RunCutter:
         whole, unfinished = payload.copy(0, scanner.boundary), payload.copy(scanner.boundary, payload.size)
         ending = Commit(scanner.commit_lsn, scanner.end_lsn, scanner.commit_time, 0)
         facts = {"ending": ending, "transactions": scanner.transactions, "reordered": self._undecided.has_touched_block}
-        self._undecided.note_block(whole)
+        self._undecided.note_block(whole, scanner.repeated)
         self._emit(Kind.BLOCK, payload=whole, tables=dict(self._tables), **facts)
         scanner.boundary = scanner.transactions = payload.size = 0
         scanner.keep(unfinished)
@@ -397,7 +386,7 @@ class RunCutter:
 
     def _clear(self) -> None:
         self.scanner.clear()
-        self._tables = {}
+        self._tables, self._goes_in_order = {}, False
 
     def _emit_streamed(self, stream: OpenStream, kind: Kind, **facts: Any) -> None:
         route = {"writer": stream.writer, "hold": stream.hold, "drains": stream.drains}

@@ -10,7 +10,7 @@ finish past that position are *marked* on the target, and passed over if they ar
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from walbeam.protocol.changes import frames
@@ -70,13 +70,14 @@ class Undecided:
             yield self._remove(self._first().prepare.xid)[:2]
         self.has_touched_block = False
 
-    def note_block(self, payload: bytes) -> None:
-        """Mark the block's transactions that have overtaken a waiting one."""
+    def note_block(self, payload: bytes, repeated: Collection[int]) -> None:
+        """Mark the block's transactions that have overtaken a waiting one, and learn where repeated ones end."""
+        overtaking = self._first().offset if self._waiting else len(payload)
         xid = 0
-        for at, _ in frames(payload, self._first().offset if self._waiting else len(payload)):
+        for at, _ in frames(payload, 0 if repeated else overtaking):
             if payload[at + 4] == ord("B"):
                 xid = BEGIN_FRAME.unpack_from(payload, at)[-1]
-            elif payload[at + 4] == ord("C"):
+            elif payload[at + 4] == ord("C") and (at > overtaking or xid in repeated):
                 self.note_end(xid, _COMMIT_FRAME.unpack_from(payload, at)[3])
         self._waiting = {xid: waiting._replace(offset=0) for xid, waiting in self._waiting.items()}
         self.has_touched_block = bool(self._waiting)

@@ -6,6 +6,7 @@ What the subscription holds already counts as free. A run may get by with less, 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from walbeam.io.connections import Connection
 from walbeam.io.prerequisites.problem import Problem, role_of, setting_problem
@@ -30,8 +31,7 @@ def publisher_room_problems(source: Connection, name: str, options: RunOptions) 
 
 def target_room_problems(target: Connection, name: str, options: RunOptions) -> Iterator[Problem]:
     """Each connection that writes has an origin. Besides, each stream reads the catalog, and two connections steer."""
-    streams_to_writers = options.streaming in (Streaming.PARALLEL, Streaming.AUTO)
-    writers = _STREAMS * options.writers + options.max_parallel_workers * streams_to_writers + options.max_sync_workers
+    writers = _STREAMS * (options.writers or 1) + _needed_stream_writers(options) + options.max_sync_workers
     setting = "max_active_replication_origins" if target.info.server_version >= 180000 else "max_replication_slots"
     taken = target.value(_OTHERS_ORIGINS, tag_prefix(target, name))
     yield from _shortage(target, setting, "replication origins", writers, taken)
@@ -40,6 +40,18 @@ def target_room_problems(target: Connection, name: str, options: RunOptions) -> 
     reserved = int(target.value("SHOW superuser_reserved_connections"))
     yield from _shortage(target, "max_connections", "connections", connections, target.value(others) + reserved)
     yield from _role_limit(target, connections)
+
+
+def fit_to_room(target: Connection, name: str, options: RunOptions) -> RunOptions:
+    """Allow the writers that only add speed if they take no room from a table sync."""
+    generous = replace(options, writers=options.writers or 2)
+    if not any(target_room_problems(target, name, replace(generous, streaming=Streaming.PARALLEL))):
+        return generous
+    return replace(options, writers=options.writers or 1, max_parallel_workers=_needed_stream_writers(options))
+
+
+def _needed_stream_writers(options: RunOptions) -> int:
+    return options.max_parallel_workers if options.streaming in (Streaming.PARALLEL, Streaming.AUTO) else 0
 
 
 def _shortage(connection: Connection, setting: str, what: str, needed: int, taken: int) -> Iterator[Problem]:
