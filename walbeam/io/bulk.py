@@ -16,6 +16,7 @@ import socket
 import struct
 import time
 from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
 
 import psycopg
@@ -24,7 +25,7 @@ from walbeam.errors import RestartNeeded, TransientError
 from walbeam.io import slots
 from walbeam.io.chunks import ChunkSource
 from walbeam.io.connections import Connection
-from walbeam.io.dialer import Dialer
+from walbeam.io.dialer import Dialer, abandon, open_aside
 from walbeam.io.preview import Preview
 from walbeam.io.request import Request
 from walbeam.options import Streaming
@@ -62,10 +63,10 @@ def allows_bulk(replication: Connection, request: Request) -> bool:
     return request.streaming is Streaming.OFF or not replication.value(f"SELECT {_STREAMS_EARLY}")
 
 
-def open_bulk(dialer: Dialer, request: Request, position: int) -> BulkDecoder | None:
+def open_bulk(dialer: Dialer, request: Request, position: int, log_end: int) -> BulkDecoder | None:
     """Give None if the walsender has to do it."""
     source = _open_source(dialer, request)
-    return BulkDecoder(dialer, source, request, position) if source else None
+    return BulkDecoder(dialer, source, request, position, log_end) if source else None
 
 
 def _open_source(dialer: Dialer, request: Request, spare_slots: int = 0) -> ChunkSource | None:
@@ -94,15 +95,17 @@ def suits(messages: int, size: int, log_size: int) -> bool:
 
 
 class BulkDecoder:
-    def __init__(self, dialer: Dialer, source: ChunkSource, request: Request, position: int) -> None:
+    def __init__(self, dialer: Dialer, source: ChunkSource, request: Request, position: int, log_end: int) -> None:
         self.position = position  # all transactions below it have been received
         self.backlog = 0  # the log past that, at the last look
+        self._log_end = log_end  # asked for again once it is reached
         self._dialer = dialer
         self._request = request
         self._asked: deque[ChunkSource] = deque()  # in the order of their chunks
         self._idle = [source]  # the last one has read furthest
         self._has_tried_second = False
         self._preview: Preview | None = None
+        self._opening: Future[ChunkSource | None] | None = None
         self._suited: bool | None = None  # the last chunk that has arrived
         self._reaches_end = self._is_last = False
         self._running = self._running_xids()
@@ -123,10 +126,13 @@ class BulkDecoder:
 
     def next_chunk(self, halt_lsn: int, confirmed: int) -> bool:
         """Ask for another chunk, unless the walsender would now do better. None may be on its way."""
-        self.backlog = backlog = min(slots.current_lsn(self.connection), halt_lsn) - self.position
+        if self.position >= self._log_end or self._suited is False:
+            self._log_end = slots.current_lsn(self.connection)
+        self.backlog = backlog = min(self._log_end, halt_lsn) - self.position
         if self._is_last or backlog <= 0 or (self._reaches_end and backlog < LEAST_BACKLOG):
             return False
         self._confirm_if_due(confirmed)
+        self._collect_second(wait=False)
         if len(self._idle) > 1 and self.position - self._idle[0].position > 2 * _LARGEST_CHUNK:
             self._idle.pop(0).close()  # its slot would keep the log
             self._has_tried_second = False
@@ -143,10 +149,10 @@ class BulkDecoder:
         """Have the chunk after the present one decoded meanwhile."""
         if len(self._asked) != 1 or not self._suited or self._reaches_end:
             return
-        if self._has_idle_source():
+        if self._has_idle_source(wait=False):
             self._confirm_if_due(confirmed)
             start = self._asked[0].end
-            self._ask_next(start, min(slots.current_lsn(self.connection), halt_lsn) - start)
+            self._ask_next(start, min(self._log_end, halt_lsn) - start)
 
     def check_pace(self) -> None:
         """Until a chunk has been read, its statement keeps VACUUM back on the publisher. The walsender does not."""
@@ -179,6 +185,8 @@ class BulkDecoder:
     def close(self) -> None:
         for source in (*self._asked, *self._idle):
             source.close()
+        if self._opening:
+            abandon(self._opening)
 
     def _reread(self, start: int) -> int:
         restart_lsn = max(source.restart_lsn for source in (*self._asked, *self._idle))
@@ -204,7 +212,7 @@ class BulkDecoder:
     def _ask_rest(self, backlog: int) -> None:
         self._is_last = True
         self._ask(self.position, backlog, backlog)
-        if self._request.streaming is Streaming.PARALLEL and self._has_idle_source():
+        if self._request.streaming is Streaming.PARALLEL and self._has_idle_source(wait=True):
             self._ask(self.position, int(backlog * _PREVIEW_SHARE), backlog)
             self._asked.reverse()
             self._preview = Preview()
@@ -216,11 +224,17 @@ class BulkDecoder:
             time.sleep(0.01)
         return flushed
 
-    def _has_idle_source(self) -> bool:
+    def _has_idle_source(self, wait: bool) -> bool:
         if not (self._idle or self._has_tried_second):
             self._has_tried_second = True
-            self._idle += filter(None, [_open_source(self._dialer, self._request, _SPARE_SLOTS)])
+            self._opening = open_aside(lambda: _open_source(self._dialer, self._request, _SPARE_SLOTS))
+        self._collect_second(wait)
         return bool(self._idle)
+
+    def _collect_second(self, wait: bool) -> None:
+        if self._opening and (wait or self._opening.done()):
+            opening, self._opening = self._opening, None
+            self._idle[:0] = filter(None, [opening.result()])
 
     def _rest_suits(self) -> bool:
         """Whether the rest is large transactions of small rows that have all ended, and so fits in one chunk."""

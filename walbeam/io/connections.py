@@ -51,6 +51,7 @@ _USES_GSS = """(
     SELECT encrypted FROM pg_catalog.pg_stat_gssapi WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid())"""
 _KEEPALIVES = {"keepalives_idle": "20", "keepalives_interval": "5", "keepalives_count": "4"}
 _CONNECT_TIMEOUT_S = 10
+_PREPARE_AFTER = 10  # executions; preparing takes a round trip, which a start should not wait for
 _FREE_TEXT = ("password", "sslpassword", "oauth_client_secret", "options")
 # Connection, rollback, resources, operator and system errors; a lock or object in use; a server that is a standby.
 _TRANSIENT_STATES = ("08", "40", "53", "57", "58", "55P03", "55006", "25006", "25P03", "25P04")
@@ -189,7 +190,7 @@ def connect(
     try:
         connection = Connection.connect(
             autocommit=True,
-            prepare_threshold=None if replication else 5,
+            prepare_threshold=None if replication else _PREPARE_AFTER,
             cursor_factory=psycopg.RawCursor,
             **parameters,
         )

@@ -3,14 +3,41 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
+from typing import Protocol, TypeVar
 
 from walbeam.io.connections import SILENCE_LIMIT_S, Connection, connect
 
 
-def _close(dialed: Future[Connection]) -> None:
-    if not dialed.exception():
-        dialed.result().close()
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+Opened = TypeVar("Opened", bound=_Closable | None)
+
+
+def open_aside(opener: Callable[[], Opened]) -> Future[Opened]:
+    def work() -> None:
+        try:
+            future.set_result(opener())
+        except Exception as error:
+            future.set_exception(error)
+
+    future: Future[Opened] = Future()
+    threading.Thread(target=work, name="dialer", daemon=True).start()  # an executor's would hold up the exit
+    return future
+
+
+def abandon(future: Future[Opened]) -> None:
+    """Close it once it is open, without waiting for that."""
+
+    def close(_: object) -> None:
+        opened: _Closable | None = None if future.exception() else future.result()
+        if opened:
+            opened.close()
+
+    future.add_done_callback(close)
 
 
 class Dialer:
@@ -19,14 +46,7 @@ class Dialer:
         self._spares: dict[tuple[str, bool], Future[Connection]] = {}
 
     def dial_ahead(self, purpose: str, replication: bool = False) -> None:
-        def dial() -> None:
-            try:
-                spare.set_result(self._connect(purpose, replication))
-            except Exception as error:
-                spare.set_exception(error)
-
-        spare = self._spares[purpose, replication] = Future()
-        threading.Thread(target=dial, name="dialer", daemon=True).start()  # an executor's would hold up the exit
+        self._spares[purpose, replication] = open_aside(lambda: self._connect(purpose, replication))
 
     def borrow(self, purpose: str, replication: bool = False) -> Connection:
         """One that was dialed ahead, and stays here."""
@@ -40,7 +60,7 @@ class Dialer:
         """Those that no one has taken would grow stale."""
         spares, self._spares = self._spares, {}
         for spare in spares.values():
-            spare.add_done_callback(_close)
+            abandon(spare)
 
     def _connect(self, purpose: str, replication: bool) -> Connection:
         return connect(self._dsn, "publisher", purpose, replication=replication, patience_s=SILENCE_LIMIT_S)

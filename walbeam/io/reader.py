@@ -51,8 +51,7 @@ class Reader:
         self.stop = threading.Event()
         self._waker, self._woken = socket.socketpair()
         self._connection = connection
-        # While it passes over unpublished changes, the sender looks at pings only after half of its own timeout.
-        self._silence_limit_s = max(_SILENCE_LIMIT_S, 0.75 * connection.value(_SENDER_TIMEOUT))
+        self._silence_limit_s = _SILENCE_LIMIT_S
         self._transport = open_transport(connection)
         self._pace = Pace(self._transport.socket)
         self._request = request
@@ -77,7 +76,12 @@ class Reader:
         """Returns once the slot, or `bulk`'s copy of it, is this reader's."""
         self._bulk = bulk
         if bulk is None:
-            self._start_walsender(self._cutter.position, self.stop.is_set)
+            self._follow_walsender(self._cutter.position)
+
+    def _follow_walsender(self, position: int) -> None:
+        # While it passes over unpublished changes, the sender looks at pings only after half of its own timeout.
+        self._silence_limit_s = max(_SILENCE_LIMIT_S, 0.75 * self._connection.value(_SENDER_TIMEOUT))
+        self._start_walsender(position, self.stop.is_set)
 
     def _start_walsender(self, position: int, gives_up: Callable[[], bool]) -> None:
         self._transport.start(self._request.start_command(position))
@@ -249,7 +253,7 @@ class Reader:
         if bulk.backlog <= 0 and (self._cutter.halted or not self._backlog.empty):
             self._listen(0 if self._cutter.halted else 5 * _BULK_LOOK_S)
             return
-        self._start_walsender(bulk.position, self.stop.is_set)
+        self._follow_walsender(bulk.position)
         slots.check_slot(bulk.connection, self._request.slot, bulk.position)  # it has been free for anyone to move
         self._bulk = None
         bulk.close()

@@ -137,7 +137,7 @@ class Stream:
             self._allows_bulk = plan.cautions.bulk and allows_bulk(source, request)
             is_behind = self._allows_bulk and log_end - plan.position >= LEAST_BACKLOG
             self._next_bulk_at = time.monotonic() + _BULK_INTERVAL_S * is_behind
-            self.reader.start(open_bulk(dialer, request, plan.position) if is_behind else None)
+            self.reader.start(open_bulk(dialer, request, plan.position, log_end) if is_behind else None)
         except psycopg.Error as error:
             raise error if is_transient(error) else self._explain(error) from None
 
