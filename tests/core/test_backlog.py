@@ -70,6 +70,8 @@ def test_chunks_from_two_connections_meet_exactly(backlog_pair, cap):
         "bulk.LEAST_BACKLOG = bulk._FIRST_CHUNK = bulk._LEAST_CHUNK = bulk._LARGEST_CHUNK = 1 << 19",
         f"import walbeam.io.chunks as chunks, walbeam.io.stream; chunks._MOST_MESSAGES = {cap}",
         "backlog.Backlog.empty = True",
+        "collect = bulk.BulkDecoder._collect_second",  # so short a backlog could end before the second has connected
+        "bulk.BulkDecoder._collect_second = lambda decoder, wait: collect(decoder, True)",
     )
     before = second_decodings(pair)
     pair.walbeam.sync(program=tiny_chunks)
