@@ -17,8 +17,8 @@ from benchmarks.model import FLOORS, NATIVE, SPARK, WALBEAM, BenchmarkError, Fig
 from benchmarks.report import Report
 from benchmarks.results import Results
 from benchmarks.workloads import catalog
+from walbeam.demo.servers import Server, find_programs
 from walbeam.errors import WalbeamError
-from walbeam.io.sandbox import Server, find_programs
 
 RESULTS = Path(__file__).parents[1] / "docs" / "benchmarks.json"
 OLDEST_MAJOR = 16  # the first with streaming=parallel

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.model import BenchmarkError, Workload
 from tests.support import Database, Proxy, wait_for
-from walbeam.io.sandbox import Server
+from walbeam.demo.servers import Server
 
 NAME = "bench"  # of the databases, the publication, the subscription and its slot
 KEPT_SLOT = "backlog"  # never read, so that each run can start from a copy of it

@@ -19,7 +19,7 @@ import click
 
 from benchmarks.results import describe_machine
 from tests.support import Database, Pair
-from walbeam.io.sandbox import Server
+from walbeam.demo.servers import Server
 from walbeam.options import Streaming
 
 PATIENCE = 900

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.model import Figures, Workload
-from walbeam.io.sandbox import find_programs
+from walbeam.demo.servers import find_programs
 
 
 def describe_machine() -> str:

@@ -130,7 +130,7 @@ compiled_modules() { find walbeam -name '*.so' | wc -l; }
 have_postgres() {
     logged .venv/bin/python -c "
 from walbeam.errors import PrerequisiteError
-from walbeam.io.sandbox import find_programs
+from walbeam.demo.servers import find_programs
 try:
     find_programs(${1:-})
 except PrerequisiteError as error:

@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import Database, Pair, Proxy, Walbeam  # noqa: E402
+from walbeam.demo.servers import OLDEST_MAJOR, Server, find_programs  # noqa: E402
 from walbeam.errors import PrerequisiteError  # noqa: E402
-from walbeam.io.sandbox import OLDEST_MAJOR, Server, find_programs  # noqa: E402
 
 SERVER_SETTINGS = {
     "fsync": "off",
@@ -167,3 +167,15 @@ def make_proxy(cleanup):
         return proxy
 
     return make
+
+
+@pytest.fixture(scope="session")
+def tracking_server():
+    """A target that knows which origin wrote each row."""
+    with Server({"fsync": "off", "track_commit_timestamp": "on", "logical_decoding_work_mem": "64kB"}) as server:
+        yield server
+
+
+@pytest.fixture
+def tracking_pair(make_pair, tracking_server):
+    return make_pair(target=tracking_server)

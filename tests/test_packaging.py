@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from walbeam.io.sandbox import find_programs
+from walbeam.demo.servers import find_programs
 
 CHECKOUT = Path(__file__).parents[1]
 # Dependencies and build tools are those of the running environment, so nothing is downloaded.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from walbeam.errors import PrerequisiteError, RefusedError, WalbeamError
     from walbeam.options import RunOptions, Subscription
-    from walbeam.pipelines.subscriber import Subscriber
+    from walbeam.pipelines.run.subscriber import Subscriber
     from walbeam.transforms.apply import Apply
     from walbeam.transforms.dispatch import Dispatch
     from walbeam.transforms.plan import Plan

@@ -98,6 +98,10 @@ def split_list(values: Iterable[str], separator: str = ",") -> list[str]:
     return [item for item in items if item]
 
 
+def unquote(name: str) -> str:
+    return name[1:-1].replace('""', '"') if len(name) > 1 and name[0] == name[-1] == '"' else name
+
+
 def parse_conflict_rules(values: Iterable[str]) -> dict[Conflict, Action]:
     rules: dict[Conflict, Action] = {}
     for rule in split_list(values):

@@ -157,12 +157,12 @@ def run_stream(engine, epochs, observe, name="stream", plan=plan):
     return p.result
 
 
-def run_lanes(engine, work, lanes, name="lanes"):
-    """Call work(lane) for each lane after a GroupByKey, and return the results."""
+def run_lanes(engine, work, shards, name="shards"):
+    """BoundStatement work(shard) for each shard after a GroupByKey, and return the results."""
     results = OBSERVERS[name] = []
-    with pipeline(engine, name, lanes) as p:
-        grouped = p | beam.Create([(lane, lane) for lane in range(lanes)]) | beam.GroupByKey()
-        _ = grouped | "Work" >> beam.MapTuple(lambda lane, _: work(lane)) | Pinned(beam.Map(_collect, name))
+    with pipeline(engine, name, shards) as p:
+        grouped = p | beam.Create([(shard, shard) for shard in range(shards)]) | beam.GroupByKey()
+        _ = grouped | "Work" >> beam.MapTuple(lambda shard, _: work(shard)) | Pinned(beam.Map(_collect, name))
     return results
 
 

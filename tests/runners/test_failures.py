@@ -27,7 +27,7 @@ def _facts(error):
 
 
 @pytest.mark.parametrize("error", ERRORS, ids=lambda error: type(error).__name__)
-@pytest.mark.parametrize("place", ["source", "plan", "apply", "lane"])
+@pytest.mark.parametrize("place", ["source", "plan", "apply", "shard"])
 def test_an_error_reaches_the_caller_unchanged_and_unlogged(engine, error, place, caplog):
     def fail(*_):
         raise error
@@ -36,7 +36,7 @@ def test_an_error_reaches_the_caller_unchanged_and_unlogged(engine, error, place
         "source": lambda: run_stream(engine, map(fail, [0]), print),
         "plan": lambda: run_stream(engine, [[Item(0, 7)]], print, plan=fail),
         "apply": lambda: run_stream(engine, [[Item(0)]], fail),
-        "lane": lambda: run_lanes(engine, lambda lane: fail() if lane else lane, 2),
+        "shard": lambda: run_lanes(engine, lambda shard: fail() if shard else shard, 2),
     }
     with pytest.raises(type(error)) as raised:
         runs[place]()
@@ -47,12 +47,12 @@ def test_an_error_reaches_the_caller_unchanged_and_unlogged(engine, error, place
 def test_a_failure_before_a_shuffle_stops_every_lane(engine, tmp_path):
     with pytest.raises(ZeroDivisionError), pipeline(engine, parallelism=2) as p:
         keyed = p | beam.Create(range(4)) | beam.Map(lambda n: (n % 2, 1 / (n - 3)))
-        _ = keyed | beam.GroupByKey() | beam.MapTuple(lambda lane, _: (tmp_path / str(lane)).touch())
+        _ = keyed | beam.GroupByKey() | beam.MapTuple(lambda shard, _: (tmp_path / str(shard)).touch())
     assert not list(tmp_path.iterdir())
 
 
 def test_an_error_that_cannot_travel_keeps_its_message(spark):
-    def fail(lane):
+    def fail(shard):
         raise RuntimeError("jammed", threading.Lock())
 
     with pytest.raises(WalbeamError, match=r"RuntimeError: .*jammed"):
@@ -61,14 +61,14 @@ def test_an_error_that_cannot_travel_keeps_its_message(spark):
 
 def test_a_job_that_spark_gives_up_is_a_short_transient_error(spark):
     with pytest.raises(TransientError, match=r"^Spark gave up on a job: Python worker exited") as raised:
-        run_lanes(spark, lambda lane: os._exit(1), 1)
+        run_lanes(spark, lambda shard: os._exit(1), 1)
     assert "\n" not in str(raised.value)
 
 
 def test_an_interrupt_ends_the_wait_for_a_job_and_the_engine_goes_on(spark, tmp_path):
     started = tmp_path / "started"
     with ThreadPoolExecutor(1) as pool:
-        stuck = pool.submit(run_lanes, spark, lambda lane: started.touch() or time.sleep(120), 1)
+        stuck = pool.submit(run_lanes, spark, lambda shard: started.touch() or time.sleep(120), 1)
         wait_for(started.exists)
         spark.interrupt()
         with pytest.raises(TransientError, match="cancelled"):

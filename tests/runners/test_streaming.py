@@ -116,25 +116,25 @@ def test_timers_wait_for_their_own_clock(engine):
 
 
 def test_a_long_batch_does_not_hold_a_stream_up(engine, tmp_path):
-    lanes = os.cpu_count() + 1
+    shards = os.cpu_count() + 1
     done = tmp_path / "done"
     applied = threading.Event()
 
-    def block(lane):
-        (tmp_path / f"lane-{lane}").touch()
+    def block(shard):
+        (tmp_path / f"shard-{shard}").touch()
         wait_for(done.exists)
-        return lane
+        return shard
 
     with ThreadPoolExecutor(1) as pool:
-        batch = pool.submit(run_lanes, engine, block, lanes)
+        batch = pool.submit(run_lanes, engine, block, shards)
         try:
-            wait_for(lambda: len(list(tmp_path.glob("lane-*"))) == lanes, "all lanes to run at once")
+            wait_for(lambda: len(list(tmp_path.glob("shard-*"))) == shards, "all shards to run at once")
             run_stream(engine, [[Item(0)]], lambda *_: applied.set())
             assert applied.is_set()
             assert not batch.done()
         finally:
             done.touch()
-        assert sorted(batch.result()) == list(range(lanes))
+        assert sorted(batch.result()) == list(range(shards))
 
 
 def _usage_over(engine, epochs, measure):

@@ -5,7 +5,7 @@ import contextlib
 import threading
 import time
 
-from walbeam.io.sandbox import HOST
+from walbeam.demo.servers import HOST
 
 _CHUNK = 256 * 1024
 _CHUNKS_IN_FLIGHT = 1024

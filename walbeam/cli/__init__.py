@@ -76,7 +76,7 @@ def _execute() -> int:
         log.error("Interrupted.")
         return 1
     except Exception as error:
-        from walbeam.io.connections import describe
+        from walbeam.io.postgres.connections import describe
 
         log.debug("The cause:", exc_info=True)
         log.error("%s", describe(error))

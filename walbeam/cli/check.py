@@ -25,7 +25,7 @@ def check(subscription: Subscription, **chosen: Any) -> None:
     Example:
       walbeam check --publication shop --writers 4 --two-phase
     """
-    from walbeam.pipelines.check import find_problems
+    from walbeam.pipelines.commands.check import find_problems
 
     problems = find_problems(subscription, RunOptions(**chosen))
     for side in ("publisher", "target"):

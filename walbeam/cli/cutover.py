@@ -20,7 +20,7 @@ def cutover(subscription: Subscription) -> None:
     Example:
       walbeam cutover && walbeam verify && walbeam drop
     """
-    from walbeam.pipelines.cutover import cut_over, open_engine
+    from walbeam.pipelines.commands.cutover import cut_over, open_engine
 
     with open_engine("direct") as engine:
         result = cut_over(subscription, engine)

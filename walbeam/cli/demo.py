@@ -18,7 +18,7 @@ def demo(runner: str) -> None:
     Compares both sides and prints the figures. It needs PostgreSQL's server programs: installed ones, or those in the
     directory $WALBEAM_PG_BIN.
     """
-    from walbeam.pipelines.demo import run_demo
+    from walbeam.demo.bank import run_demo
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind as for Ctrl-C, which stops what was started
     with closing(run_demo(runner)) as steps:

@@ -16,7 +16,7 @@ def drop(subscription: Subscription, force: bool) -> None:
     Example:
       walbeam drop --name shop
     """
-    from walbeam.pipelines import admin
+    from walbeam.pipelines.commands import admin
 
     dropped = admin.drop(subscription, force)
     click.echo(f"Dropped {subscription.name}." if dropped else f"There is no subscription {subscription.name} to drop.")

@@ -14,9 +14,9 @@ from prometheus_client.registry import Collector
 
 from walbeam.cli.logs import log
 from walbeam.errors import PrerequisiteError
-from walbeam.io.store import TableState
+from walbeam.io.state.store import TableState
 from walbeam.options import Conflict, Subscription
-from walbeam.pipelines.status import ERROR_COUNTERS, STREAM_COUNTERS, Status, try_status
+from walbeam.pipelines.commands.status import ERROR_COUNTERS, STREAM_COUNTERS, Status, try_status
 from walbeam.protocol.lsn import parse_lsn
 
 

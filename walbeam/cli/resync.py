@@ -21,7 +21,7 @@ def resync(subscription: Subscription, tables: tuple[str, ...], everything: bool
     """
     if everything == bool(tables):
         raise click.UsageError("Name a table, or give --all.")
-    from walbeam.pipelines import admin
+    from walbeam.pipelines.commands import admin
 
     for label in admin.resync(subscription, None if everything else tables):
         click.echo(f"{label} will be emptied and copied again.")

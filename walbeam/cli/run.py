@@ -124,7 +124,7 @@ def _on_stop(handler: Any) -> None:
 
 
 def follow(subscription: Subscription, options: RunOptions, runner: str, spark_master: str | None) -> None:
-    from walbeam.pipelines.subscriber import Subscriber, open_engine
+    from walbeam.pipelines.run.subscriber import Subscriber, open_engine
 
     with open_engine(runner, spark_master) as engine:
         subscriber = Subscriber(subscription, options, engine)

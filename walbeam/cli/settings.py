@@ -20,7 +20,7 @@ def set_(subscription: Subscription, setting: tuple[str, ...]) -> None:
     Example:
       walbeam set streaming=on
     """
-    from walbeam.pipelines import admin
+    from walbeam.pipelines.commands import admin
 
     setters = {"streaming": admin.set_streaming, "publication": admin.set_publications}
     key, equals, value = " ".join(setting).partition("=")

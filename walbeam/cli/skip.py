@@ -17,7 +17,7 @@ def skip(subscription: Subscription, lsn: int) -> None:
     Example:
       walbeam skip 0/16B3748
     """
-    from walbeam.pipelines import admin
+    from walbeam.pipelines.commands import admin
 
     admin.skip(subscription, lsn)
     click.echo(f"The transaction that finishes at {format_lsn(lsn)} will be skipped.")

@@ -16,7 +16,7 @@ from walbeam.cli.common import with_subscription
 from walbeam.options import Subscription
 
 if TYPE_CHECKING:
-    from walbeam.pipelines.status import Status
+    from walbeam.pipelines.commands.status import Status
 
 _WATCH_INTERVAL_S = 1.0
 
@@ -32,7 +32,7 @@ def status(subscription: Subscription, as_json: bool, watch: bool) -> None:
     Example:
       walbeam status --name shop --watch
     """
-    from walbeam.pipelines.status import read_status
+    from walbeam.pipelines.commands.status import read_status
 
     if not watch:
         _print(read_status(subscription), as_json)
@@ -50,7 +50,7 @@ def status(subscription: Subscription, as_json: bool, watch: bool) -> None:
 
 def _readings(subscription: Subscription, first: Status) -> Iterator[Status | str]:
     """A watch outlasts an outage of the target, and gives its cause meanwhile."""
-    from walbeam.pipelines.status import try_status
+    from walbeam.pipelines.commands.status import try_status
 
     yield first
     while True:

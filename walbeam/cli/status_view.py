@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from walbeam.options import Conflict
-from walbeam.pipelines.status import State, Status
+from walbeam.pipelines.commands.status import State, Status
 from walbeam.protocol.lsn import parse_lsn
 
 _LISTED_TABLES = 12  # with more, the ready ones are only counted

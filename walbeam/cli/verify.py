@@ -11,7 +11,7 @@ from walbeam.options import MAX_CONNECTIONS_OF_A_KIND, Subscription
 from walbeam.protocol.lsn import format_lsn
 
 if TYPE_CHECKING:
-    from walbeam.io.compare import Outcome
+    from walbeam.io.verify.compare import Outcome
 
 DIFFERS = 4
 
@@ -47,7 +47,7 @@ def verify(
     Example:
       walbeam verify public.orders
     """
-    from walbeam.pipelines import verify as pipeline
+    from walbeam.pipelines.commands import verify as pipeline
 
     with pipeline.open_engine(runner, spark_master) as engine:
         verdict = pipeline.verify(subscription, engine, tables, workers, max_keys)

@@ -19,7 +19,7 @@ from typing import IO, Any, cast
 import pyarrow as pa
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
-from walbeam.protocol.runs import Piece
+from walbeam.protocol.runs import HeldSegment
 
 _FOLDER_NAME = re.compile(r"/walbeam-\w+-[0-9a-f]{16}$")
 _SCHEMA = pa.schema([("sequence", pa.int64()), ("payload", pa.large_binary())])
@@ -89,7 +89,7 @@ def remove_files(paths: Iterable[str]) -> None:
             _file_systems().delete(chosen)
 
 
-def write(prefix: str, xid: int, pieces: Sequence[Piece]) -> list[Piece]:
+def write(prefix: str, xid: int, pieces: Sequence[HeldSegment]) -> list[HeldSegment]:
     """Move the pieces' payloads to one file, and give references to them."""
     path = f"{prefix}-{xid}-{pieces[0].sequence}.arrow"
     partial = f"{path}.{os.getpid()}"  # no reader ever sees a file that a second attempt is still writing
@@ -113,7 +113,7 @@ def _create_private(path: str) -> IO[bytes]:
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def load(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def load(pieces: Iterable[HeldSegment]) -> Iterator[HeldSegment]:
     """Give the pieces with their payloads. Only one file is in memory at a time."""
     path, payloads = "", {}
     for piece in pieces:

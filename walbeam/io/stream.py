@@ -16,19 +16,19 @@ from dataclasses import dataclass, field
 import psycopg
 
 from walbeam.errors import PrerequisiteError, RestartNeeded, TransientError
-from walbeam.io import slots
-from walbeam.io.applier import Applier
 from walbeam.io.backlog import Backlog
-from walbeam.io.bulk import LEAST_BACKLOG, allows_bulk, is_worth_a_restart, open_bulk
-from walbeam.io.catalog import TableName
-from walbeam.io.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe, is_transient
-from walbeam.io.dialer import Dialer
-from walbeam.io.mapping import Mappings, Subscribed
-from walbeam.io.publications import PublishedTable, base_types
-from walbeam.io.reader import Reader
-from walbeam.io.request import Request
-from walbeam.io.store import StoredSubscription
-from walbeam.io.writer import Destination
+from walbeam.io.postgres.catalog import TableName
+from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe, is_transient
+from walbeam.io.source import slots
+from walbeam.io.source.dialer import Dialer
+from walbeam.io.source.pgoutput_options import PgoutputOptions
+from walbeam.io.source.publications import PublishedTable, base_types
+from walbeam.io.source.reader import Reader
+from walbeam.io.source.sql_decoding import LEAST_BACKLOG, allows_bulk, is_worth_a_restart, open_bulk
+from walbeam.io.state.store import StoredSubscription
+from walbeam.io.target.applier import Applier
+from walbeam.io.target.relations import Mappings, Subscribed
+from walbeam.io.target.writer import Destination
 from walbeam.options import Origin, RunOptions, Streaming, Subscription
 from walbeam.protocol.cutter import RunCutter
 from walbeam.protocol.lsn import END_OF_LOG
@@ -38,7 +38,7 @@ _BULK_INTERVAL_S = 60.0
 
 
 @dataclass(frozen=True)
-class Cautions:
+class Restrictions:
     """What earlier streams have found that this one must do without."""
 
     spill_xids: frozenset[int] = frozenset()
@@ -48,8 +48,8 @@ class Cautions:
     bulk: bool = True
     merging: bool = True  # of prepared transactions with their decisions
 
-    def after(self, restart: RestartNeeded) -> Cautions:
-        return Cautions(
+    def after(self, restart: RestartNeeded) -> Restrictions:
+        return Restrictions(
             self.spill_xids | restart.spill_xids,
             self.binary and restart.binary,
             self.streaming and restart.streaming,
@@ -58,9 +58,9 @@ class Cautions:
             self.merging and restart.merging,
         )
 
-    def relaxed(self) -> Cautions:
+    def relaxed(self) -> Restrictions:
         """Without those whose cause passes."""
-        return Cautions(self.spill_xids, self.binary)
+        return Restrictions(self.spill_xids, self.binary)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class StreamPlan:
     two_phase: bool = False
     prepared: frozenset[int] = frozenset()
     marked: frozenset[int] = frozenset()
-    cautions: Cautions = field(default_factory=Cautions)
+    restrictions: Restrictions = field(default_factory=Restrictions)
     way_out: str = slots.START_OVER  # if the slot cannot be trusted
 
 
@@ -89,7 +89,7 @@ class Stream:
         self.plan = plan
         self.spill_prefix = f"{plan.spill_folder}/{secrets.token_hex(6)}"
         self.confirm_limit = END_OF_LOG
-        self.writers = (plan.options.writers or 1) if plan.cautions.several_writers else 1
+        self.writers = (plan.options.writers or 1) if plan.restrictions.several_writers else 1
         self.backlog = Backlog(self.writers)
         self.backends: list[int] = []  # on the target; known once the stream is closed
         self._failure: BaseException | None = None
@@ -106,7 +106,7 @@ class Stream:
         resources.callback(source.close)
         catalog = connect(subscription.target, "target", "catalog", patience_s=SILENCE_LIMIT_S)
         resources.callback(catalog.close)
-        binary = plan.allow_binary and plan.cautions.binary
+        binary = plan.allow_binary and plan.restrictions.binary
         mappings = Mappings(catalog, plan.subscribed, plan.published, base_types(source), plan.rename, binary)
         self.binary = mappings.binary
         destination = Destination(
@@ -116,15 +116,15 @@ class Stream:
         prepared = {*plan.prepared, *plan.marked}
         self.applier = Applier(destination, plan.position, self.writers, workers, prepared, self.fail)
         free_writers = list(reversed(range(workers)))
-        self.router = Router(plan.streaming, free_writers, options.spill_after, plan.cautions.spill_xids)
+        self.router = Router(plan.streaming, free_writers, options.spill_after, plan.restrictions.spill_xids)
         self.router.is_lagging = self.backlog.is_lagging
         log_end = slots.current_lsn(source)
         self.cutter = RunCutter(
             *(mappings.resolve, self.router, plan.position, plan.stored.skip_lsn or 0, plan.prepared),
             marked=dict.fromkeys(plan.marked, log_end),
-            merging=plan.cautions.merging,
+            merging=plan.restrictions.merging,
         )
-        request = Request(
+        request = PgoutputOptions(
             *(source.info.server_version, plan.slot, plan.stored.publications),
             binary=mappings.binary,
             streaming=plan.streaming,
@@ -134,7 +134,7 @@ class Stream:
         self.reader = Reader(source, request, self.cutter, self.backlog, lambda: min(self.position, self.confirm_limit))
         resources.callback(self.reader.close)
         try:
-            self._allows_bulk = plan.cautions.bulk and allows_bulk(source, request)
+            self._allows_bulk = plan.restrictions.bulk and allows_bulk(source, request)
             is_behind = self._allows_bulk and log_end - plan.position >= LEAST_BACKLOG
             self._next_bulk_at = time.monotonic() + _BULK_INTERVAL_S * is_behind
             self.reader.start(open_bulk(dialer, request, plan.position, log_end) if is_behind else None)

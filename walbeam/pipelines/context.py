@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from walbeam.errors import RefusedError
-from walbeam.io.catalog import TableName
-from walbeam.io.connections import Connection, describe, is_transient
-from walbeam.io.dialer import Dialer
-from walbeam.io.mapping import Subscribed
-from walbeam.io.publications import PublishedTable
-from walbeam.io.store import Store, StoredSubscription, StoredTable
+from walbeam.io.postgres.catalog import TableName
+from walbeam.io.postgres.connections import Connection, describe, is_transient
+from walbeam.io.source.dialer import Dialer
+from walbeam.io.source.publications import PublishedTable
+from walbeam.io.state.store import Store, StoredSubscription, StoredTable
 from walbeam.io.stream import StreamPlan
+from walbeam.io.target.relations import Subscribed
 from walbeam.options import RunOptions, Subscription
 from walbeam.runners import Engine
 

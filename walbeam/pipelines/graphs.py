@@ -14,7 +14,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from walbeam.errors import PrerequisiteError
-from walbeam.io.copy import CopyJob
+from walbeam.io.copy.ranges import CopyJob
 from walbeam.io.stream import Stream
 from walbeam.pipelines.context import Context
 from walbeam.runners import Engine

@@ -56,7 +56,7 @@ class InOrder(NamedTuple):
 Operation = Delete | ProbeAbsent | Update | Insert | Copy | InOrder
 
 
-class Stretch(NamedTuple):
+class Section(NamedTuple):
     """The payload between two marks. Its operations have the same effect as its changes one by one."""
 
     start: int
@@ -77,6 +77,6 @@ class Footprint(NamedTuple):
 @dataclass(frozen=True)
 class Batch:
     run: Run
-    stretches: list[Stretch]  # each one after the first starts at a mark
+    sections: list[Section]  # each one after the first starts at a mark
     changes: int = 0
     footprint: Footprint | None = None

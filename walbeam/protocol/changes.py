@@ -20,7 +20,7 @@ UNCHANGED: Final = _Unchanged.UNCHANGED  # a TOAST value that the UPDATE did not
 Value = bytes | Literal[_Unchanged.UNCHANGED] | None
 Row = list[Value]
 _LENGTH = struct.Struct(">I").unpack_from
-_NULL_TAG, _UNCHANGED_TAG, _TEXT_TAG, _BINARY_TAG, _NEW_TAG, _MARK = b"nutbNX"
+_NULL_TAG, _UNCHANGED_TAG, _TEXT_TAG, _BINARY_TAG, _NEW_TAG, _SAVEPOINT = b"nutbNX"
 _OPERATIONS = {ord("I"): "insert", ord("U"): "update", ord("D"): "delete"}
 
 
@@ -47,8 +47,8 @@ def frames(payload: bytes, start: int = 0, end: int | None = None) -> Iterator[t
         start = following
 
 
-def mark_offsets(payload: bytes) -> list[int]:
-    return [start for start, _ in frames(payload) if payload[start + 4] == _MARK]
+def savepoint_offsets(payload: bytes) -> list[int]:
+    return [start for start, _ in frames(payload) if payload[start + 4] == _SAVEPOINT]
 
 
 def read_frames(
@@ -69,7 +69,7 @@ def read_changes(payload: bytes, tables: dict[int, Table], start: int, end: int)
 def _read_frame(payload: bytes, tables: dict[int, Table], at: int, following: int) -> Frame:
     kind = payload[at + 4]
     if kind not in _OPERATIONS:
-        return Savepoint() if kind == _MARK else messages.decode(payload[at + 4 : following])
+        return Savepoint() if kind == _SAVEPOINT else messages.decode(payload[at + 4 : following])
     try:
         return _change(payload, at + 4, following, tables)
     except (struct.error, LookupError) as error:

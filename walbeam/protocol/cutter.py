@@ -321,7 +321,7 @@ class RunCutter:
             self._emit(Kind.RESOLVE, xid=ending.xid, **facts)
             self.prepared.discard(ending.xid)
         else:
-            self._emit(Kind.PART, xid=xid, transactions=1, **self._content(), **facts)
+            self._emit(Kind.FRAGMENT, xid=xid, transactions=1, **self._content(), **facts)
         if isinstance(ending, messages.Prepare):
             self.prepared.add(ending.xid)
         scanner.state, scanner.end_lsn = IDLE, self.position
@@ -334,7 +334,7 @@ class RunCutter:
         self._emit_block()
         for prepare, changes in self._undecided.release():
             facts: dict[str, Any] = {"xid": prepare.xid, "finish_lsn": prepare.lsn, "ending": prepare}
-            self._emit(Kind.PART, payload=changes, tables=dict(self._tables), transactions=1, **facts)
+            self._emit(Kind.FRAGMENT, payload=changes, tables=dict(self._tables), transactions=1, **facts)
             self.prepared.add(prepare.xid)
         if self.scanner.payload.size == 0:
             self._clear()
@@ -359,7 +359,7 @@ class RunCutter:
             self._stream = stream
         else:
             self._cut_block()
-            self._emit(Kind.PART, xid=scanner.xid, finish_lsn=scanner.finish_lsn, **self._content())
+            self._emit(Kind.FRAGMENT, xid=scanner.xid, finish_lsn=scanner.finish_lsn, **self._content())
             scanner.state = SINGLE
 
     def _cut_segment(self) -> None:

@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 class Kind(Enum):
     BLOCK = auto()  # whole ordinary transactions; none if it only moves the position
-    PART = auto()  # a piece of one transaction that is too big for a block, or is prepared
+    FRAGMENT = auto()  # a piece of one transaction that is too big for a block, or is prepared
     RESOLVE = auto()  # COMMIT PREPARED or ROLLBACK PREPARED
     SEGMENT = auto()  # changes of a streamed transaction
     ABORT = auto()  # of a streamed transaction or one of its subtransactions
@@ -46,7 +46,7 @@ class Kind(Enum):
     PLACEHOLDER = auto()  # Dispatch kept or dropped this run's content, so only its number goes on
 
 
-class Mark(NamedTuple):
+class SavepointId(NamedTuple):
     """The place where a subtransaction's changes start: a run, and the ordinal of the mark in its payload."""
 
     sequence: int
@@ -62,7 +62,7 @@ class Marking(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class HeldSegment:
     """A segment that waits for its commit, in memory or in a spill file."""
 
     sequence: int
@@ -96,6 +96,6 @@ class Run:
     subxids: bytes = b""  # four bytes for each mark in the payload; in an abort, the subtransaction
 
     # Set by Dispatch.
-    rollback_to: Mark | None = None
-    pieces: tuple[Piece, ...] = ()
+    rollback_to: SavepointId | None = None
+    pieces: tuple[HeldSegment, ...] = ()
     obsolete: tuple[str, ...] = ()  # spill files that are no longer needed once this run is applied

@@ -4,7 +4,7 @@ from walbeam.protocol.buffer cimport Buffer, read_u32, read_u64
 
 cdef int _IDLE, _ORDINARY, _SINGLE, _SEGMENT
 cdef Py_ssize_t _HEADER, _BEGIN_SIZE, _COMMIT_SIZE
-cdef unsigned char _COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _MARK
+cdef unsigned char _COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _SAVEPOINT
 
 
 cdef class Scanner:

@@ -16,7 +16,7 @@ if not cython.compiled:  # compiled, these come from the .pxd
 IDLE, ORDINARY, SINGLE, SEGMENT = _IDLE, _ORDINARY, _SINGLE, _SEGMENT = 0, 1, 2, 3
 HEADER = _HEADER = 30  # CopyData's type and length, then XLogData's type, two positions and a time
 _BEGIN_SIZE, _COMMIT_SIZE = 21, 26
-_COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _MARK = b"dwBCIUDX"
+_COPY_DATA, _LOG_DATA, _BEGIN, _COMMIT, _INSERT, _UPDATE, _DELETE, _SAVEPOINT = b"dwBCIUDX"
 
 
 class Scanner:
@@ -127,7 +127,7 @@ class Scanner:
         """Put a mark if the next change belongs to another subtransaction than the last."""
         if subxid != self.subxid and subxid != self.xid:
             self.payload.put_u32(1)
-            self.payload.put_byte(_MARK)
+            self.payload.put_byte(_SAVEPOINT)
             self.subxids.put_u32(subxid)
         self.subxid = subxid
         return 0

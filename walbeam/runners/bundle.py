@@ -72,7 +72,7 @@ class StageTypes:
         """Keys are equal when their encodings are."""
         return Key(edge.step, self.key_coder(edge.collection).encode_nested(element.value[0]))
 
-    def lane_of(self, edge: Edge, element: Element, lanes: int) -> int:
-        """Return where a GroupByKey sends an element. Integer keys below `lanes` each get a lane of their own."""
+    def shard_of(self, edge: Edge, element: Element, shards: int) -> int:
+        """Return where a GroupByKey sends an element. Integer keys below `shards` each get a shard of their own."""
         key = element.value[0]
-        return (key if type(key) is int else zlib.crc32(self.key_of(edge, element).encoded)) % lanes
+        return (key if type(key) is int else zlib.crc32(self.key_of(edge, element).encoded)) % shards

@@ -189,20 +189,20 @@ class _Execution:
                     bundle = home(key)
                     bundle.states.setdefault(key, self._states.get(key) or KeyState())
                 elif kind is Kind.GROUP:
-                    bundle = bundles[types.lane_of(edge, element, count)]
+                    bundle = bundles[types.shard_of(edge, element, count)]
                 else:
                     bundle = home((edge, position))
                 bundle.inputs.setdefault(edge, []).append(element)
         return [bundle for bundle in bundles if bundle.inputs or bundle.states]
 
     def _run_here(self, stage: Stage, bundles: list[Bundle]) -> list[Outcome]:
-        def run(lane: int) -> Outcome:
-            if (stage.id, lane) not in self._workers:
-                worker = self._workers[stage.id, lane] = Worker(stage)
+        def run(shard: int) -> Outcome:
+            if (stage.id, shard) not in self._workers:
+                worker = self._workers[stage.id, shard] = Worker(stage)
                 self._cleanup.callback(worker.close)
-            return self._workers[stage.id, lane].run(bundles[lane])
+            return self._workers[stage.id, shard].run(bundles[shard])
 
-        return _map_lanes(run, len(bundles))
+        return _map_shards(run, len(bundles))
 
     def _commit(self, outcome: Outcome) -> None:
         for collection, elements in outcome.outputs.items():
@@ -220,10 +220,10 @@ class _Execution:
         self._metrics.add(outcome.metrics)
 
 
-def _map_lanes(run: Callable[[int], Outcome], count: int) -> list[Outcome]:
-    """Run the lanes at once. A failure is raised when all of them have ended."""
+def _map_shards(run: Callable[[int], Outcome], count: int) -> list[Outcome]:
+    """Run the shards at once. A failure is raised when all of them have ended."""
     if count == 1:
         return [run(0)]
-    # Its threads are daemons, so a lane that is blocked cannot keep the process from exiting.
+    # Its threads are daemons, so a shard that is blocked cannot keep the process from exiting.
     with ThreadPool(count) as pool:
         return pool.map(run, range(count), chunksize=1)

@@ -15,7 +15,7 @@ from walbeam.io import spill
 from walbeam.placement import OnDriver
 from walbeam.protocol.batches import Batch
 from walbeam.protocol.runs import Run
-from walbeam.transforms.live import Live
+from walbeam.transforms.driver_ref import DriverRef
 from walbeam.transforms.plan import plan, released_parts
 
 
@@ -70,7 +70,7 @@ class Sequencer:
 
 
 class _Release(beam.DoFn):
-    def __init__(self, sequencer: Live[Sequencer]) -> None:
+    def __init__(self, sequencer: DriverRef[Sequencer]) -> None:
         self._sequencer = sequencer
         self._announced = False
 
@@ -91,7 +91,7 @@ class Apply(OnDriver):
 
     def __init__(self, sequencer: Sequencer, commit_sequence: PCollection[int]) -> None:
         super().__init__()
-        self._sequencer = Live(sequencer)
+        self._sequencer = DriverRef(sequencer)
         self._commit_sequence = commit_sequence
 
     def expand(self, batches: PCollection[Batch]) -> PCollection[int]:

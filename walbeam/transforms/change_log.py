@@ -9,9 +9,9 @@ from contextlib import closing
 import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
-from walbeam.io.connections import Connection, connect
-from walbeam.io.log_directory import LogDirectory
-from walbeam.io.outbox import Outbox
+from walbeam.io.changelog.directory import LogDirectory
+from walbeam.io.changelog.outbox import Outbox
+from walbeam.io.postgres.connections import Connection, connect
 from walbeam.options import Subscription
 
 
@@ -21,8 +21,8 @@ def connect_outbox(subscription: Subscription, stop: threading.Event | None = No
     return target
 
 
-def _write_part(lane: tuple[int, Iterable[int]], subscription: Subscription, directory: LogDirectory) -> int:
-    (part,) = lane[1]
+def _write_part(shard: tuple[int, Iterable[int]], subscription: Subscription, directory: LogDirectory) -> int:
+    (part,) = shard[1]
     with closing(connect_outbox(subscription)) as target, directory.writing():
         outbox = Outbox(target, subscription.name, directory)
         outbox.publish(part, outbox.stage(part))

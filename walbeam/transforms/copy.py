@@ -9,18 +9,18 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
-from walbeam.io.copy import CopyJob, RangeCopier
+from walbeam.io.copy.ranges import CopyJob, RangeCopier
 from walbeam.transforms.copy_rows import RowCopier, RowWork
-from walbeam.transforms.live import Live
+from walbeam.transforms.driver_ref import DriverRef
 
 
 class _CopyRanges(beam.DoFn):
-    def __init__(self, job: CopyJob, stop: Live[threading.Event], work: RowWork | None) -> None:
+    def __init__(self, job: CopyJob, stop: DriverRef[threading.Event], work: RowWork | None) -> None:
         self._job = job
         self._stop = stop
         self._work = work
 
-    def process(self, _lane: Any) -> Iterator[int]:
+    def process(self, _shard: Any) -> Iterator[int]:
         stop = self._stop.find()
         copier = RowCopier(self._job, stop, self._work) if self._work else RangeCopier(self._job, stop)
         yield copier.copy_all()
@@ -35,13 +35,13 @@ class CopyTables(beam.PTransform):  # type: ignore[type-arg]
 
     def __init__(self, job: CopyJob, workers: int, stop: threading.Event, work: RowWork | None = None) -> None:
         super().__init__()
-        self._copy = _CopyRanges(job, Live(stop), work)
+        self._copy = _CopyRanges(job, DriverRef(stop), work)
         self._workers = workers
 
     def expand(self, begin: beam.pvalue.PBegin) -> PCollection[int]:
         counts: PCollection[int] = (
             begin
-            | "Workers" >> beam.Create([(lane, lane) for lane in range(self._workers)], reshuffle=False)
+            | "Workers" >> beam.Create([(shard, shard) for shard in range(self._workers)], reshuffle=False)
             | "Spread" >> beam.GroupByKey()
             | "CopyRanges" >> beam.ParDo(self._copy)
         )

@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
-from walbeam.io.connections import Connection
-from walbeam.io.copy import CopyJob, RangeCopier, TableCopy
-from walbeam.io.images import COPY, SNAPSHOT, Images
-from walbeam.io.log_directory import LogDirectory
-from walbeam.io.log_file import ROW_GROUP_SIZE, LogFile
-from walbeam.io.publications import PublishedTable, base_types
+from walbeam.io.arrow.images import COPY, SNAPSHOT, Images
+from walbeam.io.changelog.directory import LogDirectory
+from walbeam.io.changelog.parquet_file import ROW_GROUP_SIZE, LogFile
+from walbeam.io.copy.ranges import CopyJob, RangeCopier, TableCopy
+from walbeam.io.postgres.connections import Connection
+from walbeam.io.source.publications import PublishedTable, base_types
 from walbeam.protocol.cells import Cells, Place
 from walbeam.protocol.cutter import RUN_SIZE
 from walbeam.protocol.lsn import format_lsn

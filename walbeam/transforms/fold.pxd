@@ -4,7 +4,7 @@ from walbeam.protocol.buffer cimport Buffer, read_u32
 from walbeam.transforms.encode cimport ArrayWriter, CopyWriter, skip_cell
 from walbeam.transforms.keys cimport KeyIndex, numbers
 
-cdef unsigned char _INSERT, _UPDATE, _DELETE, _TRUNCATE, _MARK, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY
+cdef unsigned char _INSERT, _UPDATE, _DELETE, _TRUNCATE, _SAVEPOINT, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY
 cdef long long _NONE, _UNKNOWN
 cdef Py_ssize_t _MIN_CHANGES, _MIN_COPY_ROWS
 cdef bytes _FLAGS
@@ -14,7 +14,7 @@ cdef bytes _FLAGS
 cdef class _Shape:
     cdef object table
     cdef unsigned int relid
-    cdef Py_ssize_t width, key_width, first_life, last_life
+    cdef Py_ssize_t width, key_width, first_history, last_history
     cdef long long[::1] key, old_cells, new_cells
     cdef unsigned char value_tag
     cdef bint unique, inserts_only, in_order, listed, moved, frees
@@ -32,9 +32,9 @@ cdef class Folder:
     cdef dict tables, shapes
     cdef list touched, operations
     cdef KeyIndex keys
-    cdef long long[::1] holder, origin, latest, next_life, twin, row_at, earlier
+    cdef long long[::1] holder, origin, latest, next_history, duplicate, row_at, earlier
     cdef bytearray assumed_free
-    cdef Py_ssize_t lives, versions, section_start, section_changes
+    cdef Py_ssize_t histories, versions, unflushed_start, unflushed_changes
     cdef bint keyed, irregular
     cdef public Py_ssize_t changes
     cdef public bint unfolded
@@ -44,33 +44,33 @@ cdef class Folder:
         data=cython.p_const_uchar, at=Py_ssize_t, following=Py_ssize_t, start=Py_ssize_t, end=Py_ssize_t,
         kind=cython.uchar, relid=cython.uint, shape=_Shape,
     )
-    cpdef list fold(self, bint marks_count)
+    cpdef list fold(self, bint keep_savepoints)
     cdef _Shape shape_of(self, unsigned int relid)
     @cython.locals(data=cython.p_const_uchar, has_old=cython.bint, new_at=Py_ssize_t, key=Py_ssize_t,
-                   life=Py_ssize_t, new_key=Py_ssize_t, column=Py_ssize_t)
+                   history=Py_ssize_t, new_key=Py_ssize_t, column=Py_ssize_t)
     cdef int take(self, _Shape shape, unsigned char kind, Py_ssize_t at, Py_ssize_t end) except -1
     @cython.locals(data=cython.p_const_uchar, column=Py_ssize_t, tag=cython.uchar)
     cdef Py_ssize_t read_row(self, _Shape shape, Py_ssize_t at, Py_ssize_t end, bint old) except -1
     @cython.locals(data=cython.p_const_uchar, store=Buffer, place=Py_ssize_t, column=Py_ssize_t, cell=Py_ssize_t)
     cdef Py_ssize_t key_of(self, _Shape shape, bint new, bint has_old) except -1
-    @cython.locals(life=Py_ssize_t)
-    cdef Py_ssize_t start_life(self, _Shape shape, Py_ssize_t origin) except -1
-    @cython.locals(life=Py_ssize_t)
+    @cython.locals(history=Py_ssize_t)
+    cdef Py_ssize_t start_history(self, _Shape shape, Py_ssize_t origin) except -1
+    @cython.locals(history=Py_ssize_t)
     cdef Py_ssize_t leave(self, _Shape shape, Py_ssize_t key) except -1
-    cdef int arrive(self, _Shape shape, Py_ssize_t key, Py_ssize_t life) except -1
-    cdef int add_version(self, Py_ssize_t life, Py_ssize_t at) except -1
+    cdef int arrive(self, _Shape shape, Py_ssize_t key, Py_ssize_t history) except -1
+    cdef int add_version(self, Py_ssize_t history, Py_ssize_t at) except -1
     @cython.locals(shape=_Shape)
     cdef int flush(self, Py_ssize_t end) except -1
     cdef int go_in_order(self, Py_ssize_t start, Py_ssize_t end) except -1
-    @cython.locals(life=Py_ssize_t, key=Py_ssize_t, deleted=list, updated=list, inserted=list, probed=list)
+    @cython.locals(history=Py_ssize_t, key=Py_ssize_t, deleted=list, updated=list, inserted=list, probed=list)
     cdef list net_effect(self, _Shape shape)
     @cython.locals(data=cython.p_const_uchar, version=Py_ssize_t, column=Py_ssize_t, at=Py_ssize_t,
                    missing=Py_ssize_t, newest=cython.bint)
-    cdef int gather(self, _Shape shape, Py_ssize_t life) except -1
+    cdef int gather(self, _Shape shape, Py_ssize_t history) except -1
     @cython.locals(arrays=ArrayWriter, data=cython.p_uchar, key=Py_ssize_t, at=Py_ssize_t, place=Py_ssize_t)
     cdef list key_arrays(self, _Shape shape, list keys)
-    @cython.locals(arrays=ArrayWriter, flags=ArrayWriter, life=Py_ssize_t, column=Py_ssize_t, cell=Py_ssize_t,
+    @cython.locals(arrays=ArrayWriter, flags=ArrayWriter, history=Py_ssize_t, column=Py_ssize_t, cell=Py_ssize_t,
                    place=Py_ssize_t, rows=Py_ssize_t, kept="long long[::1]", columns=list, partial=list)
-    cdef object update(self, _Shape shape, list lives)
-    @cython.locals(arrays=ArrayWriter, writer=CopyWriter, life=Py_ssize_t, column=Py_ssize_t)
-    cdef object insert(self, _Shape shape, list lives)
+    cdef object update(self, _Shape shape, list histories)
+    @cython.locals(arrays=ArrayWriter, writer=CopyWriter, history=Py_ssize_t, column=Py_ssize_t)
+    cdef object insert(self, _Shape shape, list histories)

@@ -1,11 +1,11 @@
 """Folds a payload's changes into their net effect on each table. This is the hot loop. Compiled; see the .pxd.
 
-A *life* is one row from the first time that the payload touches it. It has an origin (the key that it has on the
-target now, or none if the payload inserts it) and a chain of versions, newest first (none once it is deleted).
-Each key has a holder: the life that has it at this point of the payload. Lives, keys and versions are numbers that
+A *history* follows one row from the first time that the payload touches it. It has an origin (the key that it has on
+the target now, or none if the payload inserts it) and a chain of versions, newest first (none once it is deleted). Each
+key has a holder: the history that has it at this point of the payload. Histories, keys and versions are numbers that
 index arrays, so a change costs no Python object.
 
-The operations keep what row-by-row replay would have checked. A life with an origin must find its row. A key that
+The operations keep what row-by-row replay would have checked. A history with an origin must find its row. A key that
 was assumed to be free is checked by the target's unique index if a row ends up there, and by a probe if none does.
 Whatever cannot be folded, such as two inserts of one key, is left in order for the replay to judge.
 """
@@ -17,7 +17,7 @@ from array import array
 import cython
 
 from walbeam.errors import ProtocolError
-from walbeam.protocol.batches import Copy, Delete, InOrder, Insert, Operation, ProbeAbsent, Stretch, Update
+from walbeam.protocol.batches import Copy, Delete, InOrder, Insert, Operation, ProbeAbsent, Section, Update
 from walbeam.protocol.runs import Matching, Table
 
 if not cython.compiled:
@@ -25,7 +25,7 @@ if not cython.compiled:
     from walbeam.transforms.encode import ArrayWriter, CopyWriter, skip_cell
     from walbeam.transforms.keys import KeyIndex, numbers
 
-_INSERT, _UPDATE, _DELETE, _TRUNCATE, _MARK, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY = b"IUDTXNKOnutb"
+_INSERT, _UPDATE, _DELETE, _TRUNCATE, _SAVEPOINT, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY = b"IUDTXNKOnutb"
 _NONE = -2
 _UNKNOWN = -1  # the holder of a key that the payload has not touched yet
 _MIN_CHANGES = 4  # fewer are as quick one by one
@@ -35,7 +35,7 @@ _FLAGS = b"b\0\0\0\1\0b\0\0\0\1\1"  # false and true, as cells
 
 
 class _Shape:
-    """A table's definition in the form that the loop needs, and its lives since the last flush."""
+    """A table's definition in the form that the loop needs, and its histories since the last flush."""
 
     def __init__(self, relid: int, table: Table) -> None:
         self.relid = relid
@@ -51,7 +51,7 @@ class _Shape:
         self.new_cells = numbers(self.width)
         self.listed = False
         self.moved = self.frees = False
-        self.first_life = self.last_life = _NONE
+        self.first_history = self.last_history = _NONE
         self.vacated: list[int] = []
 
 
@@ -83,24 +83,24 @@ class Folder:
         self.assumed_free = bytearray(most_keys + 1)
         self.origin = numbers(capacity)
         self.latest = numbers(capacity)
-        self.next_life = numbers(capacity)
-        self.twin = numbers(capacity)  # the holder before this one, where equal rows share a key
+        self.next_history = numbers(capacity)
+        self.duplicate = numbers(capacity)  # the holder before this one, where equal rows share a key
         self.row_at = numbers(capacity)
         self.earlier = numbers(capacity)
-        self.lives = self.versions = self.changes = 0
+        self.histories = self.versions = self.changes = 0
         self.unfolded = False  # some changes have no keys in the index
         self.freeing_tables: set[int] = set()
         self.operations: list[Operation] = []
 
-        # The section: the changes since the last flush.
+        # The changes since the last flush.
         self.touched: list[_Shape] = []
-        self.section_start = self.section_changes = 0
+        self.unflushed_start = self.unflushed_changes = 0
         self.irregular = False
 
-    def fold(self, marks_count: bool) -> list[Stretch]:
-        """`marks_count` as long as a subtransaction can still roll back."""
+    def fold(self, keep_savepoints: bool) -> list[Section]:
+        """With `keep_savepoints`, nothing is folded across a savepoint, since the transaction may roll back to it."""
         data = self.data
-        stretches = []
+        sections = []
         shape = None
         start = at = 0
         end = len(self.payload)
@@ -125,15 +125,15 @@ class Folder:
                 self.flush(at)
                 self.go_in_order(at, following)
                 self.unfolded = True
-            elif kind == _MARK and marks_count:
+            elif kind == _SAVEPOINT and keep_savepoints:
                 self.flush(at)
-                stretches.append(Stretch(start, at, self.operations))
+                sections.append(Section(start, at, self.operations))
                 self.operations = []
-                start = self.section_start = following
+                start = self.unflushed_start = following
             at = following
         self.flush(end)
-        stretches.append(Stretch(start, end, self.operations))
-        return stretches
+        sections.append(Section(start, end, self.operations))
+        return sections
 
     def key_hashes(self) -> bytes:
         return self.keys.all_hashes()
@@ -158,30 +158,30 @@ class Folder:
         if at != end or (kind == _DELETE and not has_old):
             raise ProtocolError("the publisher sent a malformed row change")
 
-        self.section_changes += 1
+        self.unflushed_changes += 1
         if not shape.listed:
             shape.listed = True
             self.touched.append(shape)
         if kind == _INSERT:
             for column in range(shape.width):  # a row filter can make such an insert out of an update
                 self.irregular = self.irregular or data[shape.new_cells[column]] == _UNCHANGED
-            life = self.start_life(shape, _NONE)
+            history = self.start_history(shape, _NONE)
             if self.keyed and not shape.inserts_only:
-                self.arrive(shape, self.key_of(shape, True, False), life)
-            return self.add_version(life, new_at)
+                self.arrive(shape, self.key_of(shape, True, False), history)
+            return self.add_version(history, new_at)
         key = self.key_of(shape, not has_old, False)
-        life = self.leave(shape, key)
+        history = self.leave(shape, key)
         new_key = _NONE if kind == _DELETE else self.key_of(shape, True, True) if has_old else key
         shape.frees = shape.frees or new_key != key
         if new_key != key and self.assumed_free[key] == 1:
             self.assumed_free[key] = 2
             shape.vacated.append(key)
         if kind == _DELETE:
-            self.latest[life] = _NONE
+            self.latest[history] = _NONE
             return 0
         shape.moved = shape.moved or new_key != key
-        self.arrive(shape, new_key, life)
-        return self.add_version(life, new_at)
+        self.arrive(shape, new_key, history)
+        return self.add_version(history, new_at)
 
     def read_row(self, shape: _Shape, at: int, end: int, old: bool) -> int:
         """Check a row against the end of its message, and note where its cells are."""
@@ -217,63 +217,63 @@ class Folder:
             store.put(data, cell, skip_cell(data, cell) - cell)
         return self.keys.intern()
 
-    def start_life(self, shape: _Shape, origin: int) -> int:
-        life = self.lives
-        self.lives += 1
-        self.origin[life] = origin
-        self.latest[life] = self.next_life[life] = self.twin[life] = _NONE
-        if shape.first_life == _NONE:
-            shape.first_life = life
+    def start_history(self, shape: _Shape, origin: int) -> int:
+        history = self.histories
+        self.histories += 1
+        self.origin[history] = origin
+        self.latest[history] = self.next_history[history] = self.duplicate[history] = _NONE
+        if shape.first_history == _NONE:
+            shape.first_history = history
         else:
-            self.next_life[shape.last_life] = life
-        shape.last_life = life
-        return life
+            self.next_history[shape.last_history] = history
+        shape.last_history = history
+        return history
 
     def leave(self, shape: _Shape, key: int) -> int:
         """Take a row off its key."""
-        life = self.holder[key]
-        if life < 0:
-            self.irregular = self.irregular or (shape.unique and life == _NONE)
-            life = self.start_life(shape, key)
-        self.holder[key] = self.twin[life]
-        return life
+        history = self.holder[key]
+        if history < 0:
+            self.irregular = self.irregular or (shape.unique and history == _NONE)
+            history = self.start_history(shape, key)
+        self.holder[key] = self.duplicate[history]
+        return history
 
-    def arrive(self, shape: _Shape, key: int, life: int) -> int:
+    def arrive(self, shape: _Shape, key: int, history: int) -> int:
         if shape.unique and self.holder[key] == _UNKNOWN:
             self.assumed_free[key] = 1
         self.irregular = self.irregular or (shape.unique and self.holder[key] >= 0)
-        self.twin[life] = self.holder[key] if self.holder[key] >= 0 else _NONE
-        self.holder[key] = life
+        self.duplicate[history] = self.holder[key] if self.holder[key] >= 0 else _NONE
+        self.holder[key] = history
         return 0
 
-    def add_version(self, life: int, at: int) -> int:
+    def add_version(self, history: int, at: int) -> int:
         self.row_at[self.versions] = at
-        self.earlier[self.versions] = self.latest[life]
-        self.latest[life] = self.versions
+        self.earlier[self.versions] = self.latest[history]
+        self.latest[history] = self.versions
         self.versions += 1
         return 0
 
     def flush(self, end: int) -> int:
-        if self.section_changes == 0:
+        if self.unflushed_changes == 0:
             return 0
         operations = []
-        self.irregular = self.irregular or self.section_changes < _MIN_CHANGES
+        self.irregular = self.irregular or self.unflushed_changes < _MIN_CHANGES
         for shape in self.touched:
             if not self.irregular:
                 operations += self.net_effect(shape)
             if shape.frees:
                 self.freeing_tables.add(shape.relid)
             shape.listed = shape.moved = False
-            shape.first_life = _NONE
+            shape.first_history = _NONE
             shape.vacated = []
         if self.irregular:
-            self.go_in_order(self.section_start, end)
+            self.go_in_order(self.unflushed_start, end)
         else:
             self.operations += operations
         self.keys.forget()
         self.touched = []
-        self.section_start = end
-        self.section_changes = 0
+        self.unflushed_start = end
+        self.unflushed_changes = 0
         self.irregular = False
         return 0
 
@@ -283,21 +283,21 @@ class Folder:
             self.operations[-1] = InOrder(last.start, end)
         else:
             self.operations.append(InOrder(start, end))
-        self.section_start = end
+        self.unflushed_start = end
         return 0
 
     def net_effect(self, shape: _Shape) -> list[Operation]:
         deleted, updated, inserted, probed = [], [], [], []
-        life = shape.first_life
-        while life != _NONE:
-            if self.origin[life] == _NONE:
-                if self.latest[life] != _NONE:
-                    inserted.append(life)
-            elif self.latest[life] == _NONE:
-                deleted.append(self.origin[life])
+        history = shape.first_history
+        while history != _NONE:
+            if self.origin[history] == _NONE:
+                if self.latest[history] != _NONE:
+                    inserted.append(history)
+            elif self.latest[history] == _NONE:
+                deleted.append(self.origin[history])
             else:
-                updated.append(life)
-            life = self.next_life[life]
+                updated.append(history)
+            history = self.next_history[history]
         for key in shape.vacated:
             if self.holder[key] == _NONE:
                 probed.append(key)
@@ -314,10 +314,10 @@ class Folder:
             operations.append(self.insert(shape, inserted))
         return operations
 
-    def gather(self, shape: _Shape, life: int) -> int:
-        """Put a life's newest value for each column in `new_cells`."""
+    def gather(self, shape: _Shape, history: int) -> int:
+        """Put a history's newest value for each column in `new_cells`."""
         data = self.data
-        version = self.latest[life]
+        version = self.latest[history]
         newest = True
         missing = 1
         while missing and version != _NONE:
@@ -342,12 +342,12 @@ class Folder:
                 at = skip_cell(data, at)
         return [arrays.array(place) for place in range(shape.key_width)]
 
-    def update(self, shape: _Shape, lives: list[int]) -> Update:
-        rows = len(lives)
+    def update(self, shape: _Shape, histories: list[int]) -> Update:
+        rows = len(histories)
         arrays = ArrayWriter(shape.table.element_types, rows)
         kept = array("q", [0]) * shape.width
-        for life in lives:
-            self.gather(shape, life)
+        for history in histories:
+            self.gather(shape, history)
             for column in range(shape.width):
                 cell = shape.new_cells[column]
                 arrays.add(column, self.data, cell)
@@ -357,25 +357,25 @@ class Folder:
         partial = [column for column in columns if kept[column]]
         flags = ArrayWriter([_BOOLEAN_OID] * len(partial), rows)
         if partial:
-            for life in lives:
-                self.gather(shape, life)
+            for history in histories:
+                self.gather(shape, history)
                 for place, column in enumerate(partial):
                     flags.add(place, _FLAGS, 6 if self.data[shape.new_cells[column]] == _UNCHANGED else 0)
-        keys = self.key_arrays(shape, [self.origin[life] for life in lives])
+        keys = self.key_arrays(shape, [self.origin[history] for history in histories])
         values = [arrays.array(column) for column in columns]
         unchanged = [flags.array(place) for place in range(len(partial))]
         return Update(shape.relid, rows, keys, tuple(columns), values, tuple(partial), unchanged)
 
-    def insert(self, shape: _Shape, lives: list[int]) -> Copy | Insert:
-        if len(lives) >= _MIN_COPY_ROWS:
-            writer = CopyWriter(shape.table.binary, 16 * shape.width * len(lives))
-            for life in lives:
-                self.gather(shape, life)
+    def insert(self, shape: _Shape, histories: list[int]) -> Copy | Insert:
+        if len(histories) >= _MIN_COPY_ROWS:
+            writer = CopyWriter(shape.table.binary, 16 * shape.width * len(histories))
+            for history in histories:
+                self.gather(shape, history)
                 writer.add(self.data, shape.new_cells, shape.width)
-            return Copy(shape.relid, len(lives), writer.finish())
-        arrays = ArrayWriter(shape.table.element_types, len(lives))
-        for life in lives:
-            self.gather(shape, life)
+            return Copy(shape.relid, len(histories), writer.finish())
+        arrays = ArrayWriter(shape.table.element_types, len(histories))
+        for history in histories:
+            self.gather(shape, history)
             for column in range(shape.width):
                 arrays.add(column, self.data, shape.new_cells[column])
-        return Insert(shape.relid, len(lives), [arrays.array(column) for column in range(shape.width)])
+        return Insert(shape.relid, len(histories), [arrays.array(column) for column in range(shape.width)])

@@ -9,9 +9,9 @@ from typing import Generic, Protocol, TypeVar
 
 from walbeam.io import spill
 from walbeam.protocol.cutter import RUN_SIZE
-from walbeam.protocol.runs import Kind, Mark, Piece, Run
+from walbeam.protocol.runs import HeldSegment, Kind, Run, SavepointId
 
-Item = TypeVar("Item", "Marks", Piece)
+Item = TypeVar("Item", "Savepoints", HeldSegment)
 _DRAINING_STEPS = 256
 
 
@@ -72,7 +72,7 @@ class Stack(Generic[Item]):
 
 
 @dataclass(frozen=True)
-class Marks:
+class Savepoints:
     """The subtransactions that one segment enters, four bytes each."""
 
     sequence: int
@@ -88,12 +88,12 @@ class Route:
 
 class HeldTransaction:
     def __init__(
-        self, route: Route, marks: Bag[Marks], buffer: Bag[Piece], files: Bag[Piece], spill_prefix: str
+        self, route: Route, marks: Bag[Savepoints], buffer: Bag[HeldSegment], files: Bag[HeldSegment], spill_prefix: str
     ) -> None:
         self.route = route
         self._marks, self._buffer, self._files = Stack(marks), Stack(buffer), Stack(files)
         self._spill_prefix = spill_prefix
-        self._first_marks: dict[bytes, Mark] | None = None  # built at the first abort
+        self._first_marks: dict[bytes, SavepointId] | None = None  # built at the first abort
 
     def take(self, run: Run) -> Run:
         """Give what goes on under the run's number."""
@@ -131,18 +131,18 @@ class HeldTransaction:
 
     def _note_marks(self, run: Run) -> None:
         if run.subxids:
-            self._marks.append(Marks(run.sequence, run.subxids))
-            self._index(Marks(run.sequence, run.subxids))
+            self._marks.append(Savepoints(run.sequence, run.subxids))
+            self._index(Savepoints(run.sequence, run.subxids))
 
-    def _index(self, marks: Marks) -> None:
+    def _index(self, marks: Savepoints) -> None:
         if self._first_marks is not None:
             for at in range(0, len(marks.subxids), 4):
-                self._first_marks.setdefault(marks.subxids[at : at + 4], Mark(marks.sequence, at // 4))
+                self._first_marks.setdefault(marks.subxids[at : at + 4], SavepointId(marks.sequence, at // 4))
 
     def _hold(self, run: Run) -> None:
         if self.route.held_from is None:
             self.route.held_from = run.sequence
-        self._buffer.append(Piece(run.sequence, run.tables, run.payload))
+        self._buffer.append(HeldSegment(run.sequence, run.tables, run.payload))
         self.route.buffered += len(run.payload)
         self._spill_past(max(run.memory_limit, RUN_SIZE), run.xid)  # small segments of one epoch share a file
 
@@ -153,7 +153,7 @@ class HeldTransaction:
                 self._files.append(piece)
             self.route.buffered = 0
 
-    def _cut_marks(self, subxid: bytes) -> Mark | None:
+    def _cut_marks(self, subxid: bytes) -> SavepointId | None:
         """Find where a subtransaction starts, and forget all marks from there on."""
         all_marks = self._marks.load()
         if self._first_marks is None:
@@ -167,10 +167,10 @@ class HeldTransaction:
                 first_marks.popitem()
             while all_marks[-1].sequence > mark.sequence:
                 all_marks.pop()
-            all_marks[-1] = Marks(mark.sequence, all_marks[-1].subxids[: 4 * mark.ordinal])
+            all_marks[-1] = Savepoints(mark.sequence, all_marks[-1].subxids[: 4 * mark.ordinal])
         return mark
 
-    def _cut_pieces(self, mark: Mark) -> tuple[str, ...]:
+    def _cut_pieces(self, mark: SavepointId) -> tuple[str, ...]:
         """Files never change: a cut only changes the references. Give the files that none refers to any more."""
         dropped = []
         for pieces in (self._buffer.load(), self._files.load()):
@@ -182,7 +182,7 @@ class HeldTransaction:
         in_use = _paths(self._files.load()[-1:])
         return tuple(path for path in _paths(dropped) if path not in in_use)
 
-    def _take_oldest(self) -> list[Piece]:
+    def _take_oldest(self) -> list[HeldSegment]:
         """Whole files, and more of a long list, since each time reads all of it."""
         files = self._files.load()
         if not files:
@@ -193,12 +193,12 @@ class HeldTransaction:
         del files[: len(oldest)]
         return oldest
 
-    def _release(self) -> list[Piece]:
+    def _release(self) -> list[HeldSegment]:
         self.route = Route()
         self._marks.take()
         self._first_marks = None
         return self._files.take() + self._buffer.take()
 
 
-def _paths(pieces: Iterable[Piece]) -> tuple[str, ...]:
+def _paths(pieces: Iterable[HeldSegment]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(piece.path for piece in pieces if piece.path))

@@ -9,7 +9,7 @@ from apache_beam.pvalue import PCollection
 
 from walbeam.io import spill
 from walbeam.protocol.batches import Batch, Footprint
-from walbeam.protocol.changes import mark_offsets
+from walbeam.protocol.changes import savepoint_offsets
 from walbeam.protocol.runs import Kind, Run
 from walbeam.transforms.fold import Folder
 
@@ -19,20 +19,20 @@ def plan(run: Run, footprints: bool = False) -> Batch:
         return Batch(run, [])
     footprints = footprints and run.kind is Kind.BLOCK
     folder = Folder(run.payload, run.tables, footprints)
-    stretches = folder.fold(run.kind is Kind.SEGMENT)
+    sections = folder.fold(run.kind is Kind.SEGMENT)
     footprint = None
     if footprints:
         versions = {relid: table.version for relid, table in run.tables.items()}
         whole = frozenset(relid for relid, table in run.tables.items() if table.one_key)
         footprint = Footprint(versions, whole, frozenset(folder.freeing_tables), folder.key_hashes(), folder.unfolded)
-    return Batch(run, stretches, folder.changes, footprint)
+    return Batch(run, sections, folder.changes, footprint)
 
 
 def released_parts(run: Run) -> Iterator[Run]:
     """The changes that Dispatch held for a transaction, one piece at a time, without those that were rolled back."""
     for piece in spill.load(run.pieces):
-        payload = piece.payload if piece.cut is None else piece.payload[: mark_offsets(piece.payload)[piece.cut]]
-        yield Run(run.sequence, Kind.PART, payload, piece.tables, run.xid, run.finish_lsn, writer=run.writer)
+        payload = piece.payload if piece.cut is None else piece.payload[: savepoint_offsets(piece.payload)[piece.cut]]
+        yield Run(run.sequence, Kind.FRAGMENT, payload, piece.tables, run.xid, run.finish_lsn, writer=run.writer)
 
 
 class Plan(beam.PTransform):  # type: ignore[type-arg]

@@ -13,7 +13,7 @@ from apache_beam.utils.timestamp import MAX_TIMESTAMP, Timestamp
 from walbeam.io.backlog import SHARED_LIMIT, Backlog, weight
 from walbeam.placement import OnDriver
 from walbeam.protocol.runs import Run
-from walbeam.transforms.live import Live
+from walbeam.transforms.driver_ref import DriverRef
 
 EPOCH_SIZE = SHARED_LIMIT // 2  # one epoch can be planned while the one before it is applied
 _IDLE_EPOCH_S = 2.0
@@ -61,7 +61,7 @@ class _RunReader(UnboundedReader):
 class _RunSource(UnboundedSource):
     """The connection belongs to the stream, since Beam closes and recreates readers as it likes."""
 
-    def __init__(self, backlog: Live[Backlog]) -> None:
+    def __init__(self, backlog: DriverRef[Backlog]) -> None:
         self._backlog = backlog
 
     def split(self, desired_num_splits: int, options: Any = None) -> Iterable[UnboundedSource]:
@@ -80,7 +80,7 @@ class Read(OnDriver):
 
     def __init__(self, backlog: Backlog) -> None:
         super().__init__()
-        self._backlog = Live(backlog)
+        self._backlog = DriverRef(backlog)
 
     def expand(self, begin: beam.pvalue.PBegin) -> PCollection[Run]:
         runs: PCollection[Run] = begin | "Runs" >> ReadFromUnboundedSource(_RunSource(self._backlog), poll_interval=0)

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from apache_beam.pvalue import PCollection
 
 from walbeam.errors import RestartNeeded, WalbeamError
-from walbeam.io import values
-from walbeam.io.catalog import TableName
-from walbeam.io.images import NEW_IMAGE, NULL_TAG, TEXT_TAG, Images, operation_names, relation_of
+from walbeam.io.arrow import values
+from walbeam.io.arrow.images import NEW_IMAGE, NULL_TAG, TEXT_TAG, Images, operation_names, relation_of
+from walbeam.io.postgres.catalog import TableName
 from walbeam.protocol.cells import Cells, NewColumn, Place, splice, split
 from walbeam.protocol.runs import Kind, Run
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from walbeam.io.connections import Connection
-from walbeam.io.types import BASE_TYPES
+from walbeam.io.postgres.connections import Connection
+from walbeam.io.postgres.types import BASE_TYPES
 
 _COLUMNS = f"""{BASE_TYPES}
     SELECT attrelid, attname, format_type(atttypid, atttypmod), t.typname, t.oid <> own.oid,

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from walbeam.errors import PrerequisiteError
-from walbeam.io.connections import Connection, Side, literal, quote
+from walbeam.io.postgres.connections import Connection, Side, literal, quote
 
 log = logging.getLogger(__name__)
 _SHOWN_PROBLEMS = 10

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from walbeam.io.connections import Connection
+from walbeam.io.postgres.connections import Connection
 from walbeam.io.prerequisites.problem import Problem, role_of, setting_problem
-from walbeam.io.store import sync_slot_name, tag_prefix
+from walbeam.io.state.store import sync_slot_name, tag_prefix
 from walbeam.options import RunOptions, Streaming
 
 _STREAMS = 2  # the main one and a catch-up

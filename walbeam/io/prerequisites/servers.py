@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import psycopg
 
-from walbeam.io.connections import Connection, quote
-from walbeam.io.dump import pg_dump_problems
+from walbeam.io.postgres.connections import Connection, quote
 from walbeam.io.prerequisites.problem import Problem, role_of, setting_problem
-from walbeam.io.store import SCHEMA
+from walbeam.io.schema.dump import pg_dump_problems
+from walbeam.io.state.store import SCHEMA
 from walbeam.options import Origin, RunOptions
 
 _ORIGIN_FUNCTIONS = ("create", "oid", "session_setup", "xact_setup", "drop")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import psycopg
 
-from walbeam.io.catalog import TableName, TargetTable, describe_tables
-from walbeam.io.connections import Connection, literal, quote
-from walbeam.io.mapping import map_table
+from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables
+from walbeam.io.postgres.connections import Connection, literal, quote
 from walbeam.io.prerequisites.columns import Declared, declared_columns
 from walbeam.io.prerequisites.problem import Problem, role_of
-from walbeam.io.publications import PublishedTable, published_tables, row_filter
+from walbeam.io.source.publications import PublishedTable, published_tables, row_filter
+from walbeam.io.target.mapping import map_table
 from walbeam.options import RunOptions
 from walbeam.protocol.messages import FULL_IDENTITY, Column, Relation
 from walbeam.protocol.runs import Matching

@@ -116,7 +116,7 @@ class SparkEngine(Engine):
             raise PrerequisiteError(f"Spark's executors have {min(found)}, but need {installed()}. {_INSTALL_FIX}")
 
     def _ask_executors(self, purpose: str, question: Callable[[], Answer]) -> list[Answer]:
-        """Call a function in as many tasks as there are slots, which Spark deals out over the executors."""
+        """BoundStatement a function in as many tasks as there are slots, which Spark deals out over the executors."""
         gave_up = threading.Event()
 
         def give_up() -> None:
@@ -234,8 +234,8 @@ class _Jobs:
         self._release_old_inputs(sum(map(_size, encoded)))
         rdd: RDD[Any] = self._context.parallelize(encoded, len(encoded))
         for stage, reader in pairwise(chain):
-            lanes = self._parallelism if Kind.GROUP in reader.kinds else self.slots()
-            rdd = rdd.mapPartitions(task.Task(stage, side_inputs, lanes)).partitionBy(lanes, int).values()
+            shards = self._parallelism if Kind.GROUP in reader.kinds else self.slots()
+            rdd = rdd.mapPartitions(task.Task(stage, side_inputs, shards)).partitionBy(shards, int).values()
             side_inputs = None
         return rdd.mapPartitions(task.Task(chain[-1], side_inputs))
 

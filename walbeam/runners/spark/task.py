@@ -74,7 +74,7 @@ class Task:
     """The number of partitions of the stage that this one shuffles to."""
 
     def __call__(self, records: Iterable[Bundle | Outcome | Failure]) -> Iterator[Any]:
-        """Yield outcomes or a failure. Before a shuffle, yield each record with the lane that it goes to."""
+        """Yield outcomes or a failure. Before a shuffle, yield each record with the shard that it goes to."""
         _spare_loaded_modules()
         bundle = Bundle()
         reports: list[Outcome | Failure] = []
@@ -95,8 +95,8 @@ class Task:
             if not self.stage.shuffles_to:
                 yield report
             else:
-                # Every lane hears of a failure, so that none works on a part of its input.
-                yield from ((lane, report) for lane in range(self.next_lanes if isinstance(report, Failure) else 1))
+                # Every shard hears of a failure, so that none works on a part of its input.
+                yield from ((shard, report) for shard in range(self.next_lanes if isinstance(report, Failure) else 1))
 
     def _run(self, encoded: Bundle) -> Iterator[Any]:
         worker = _cached_workers.pop(self.stage.id, None) or Worker(self.stage)
@@ -114,13 +114,13 @@ class Task:
 
     def _shuffle(self, reader: Stage, types: StageTypes, outcome: Outcome) -> Iterator[tuple[int, Bundle | Outcome]]:
         encode = encoder(types)
-        lanes: defaultdict[int, Bundle] = defaultdict(Bundle)
+        shards: defaultdict[int, Bundle] = defaultdict(Bundle)
         for edge in reader.entries:
             is_grouped = reader.steps[edge.step].kind is Kind.GROUP
             for position, element in enumerate(outcome.outputs[edge.collection]):
-                lane = types.lane_of(edge, element, self.next_lanes) if is_grouped else position % self.next_lanes
-                lanes[lane].inputs.setdefault(edge, []).append(encode(edge.collection, element))
-        yield from lanes.items()
+                shard = types.shard_of(edge, element, self.next_lanes) if is_grouped else position % self.next_lanes
+                shards[shard].inputs.setdefault(edge, []).append(encode(edge.collection, element))
+        yield from shards.items()
         yield 0, replace(outcome, outputs={})
 
 

@@ -1,0 +1,1 @@
+"""Throw-away servers, and the demo that runs on them."""

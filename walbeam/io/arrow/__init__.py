@@ -1,0 +1,1 @@
+"""Rows as Arrow columns, for a user's step and the change log."""

@@ -1,0 +1,1 @@
+"""Copying the rows that a table has already."""

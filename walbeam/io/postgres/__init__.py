@@ -1,0 +1,1 @@
+"""Connections, the wire and the catalog, on either server."""

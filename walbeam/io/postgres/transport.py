@@ -1,0 +1,171 @@
+"""The bytes of a replication stream or a COPY, in and out.
+
+libpq hands over one message at a time, which costs as much as decoding it. So a connection without encryption is read
+straight from its socket once libpq has logged in.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import struct
+from typing import Protocol
+
+import psycopg
+from psycopg.errors import error_from_result
+from psycopg.pq import ExecStatus
+from psycopg.pq.abc import PGresult
+
+from walbeam.errors import TransientError
+from walbeam.io.postgres.connections import Connection
+
+_HEADER = struct.Struct(">cI")
+_CHUNK = 1 << 20
+_WORTH_ANOTHER_READ = 2 << 10
+_LAST_WORDS_S = 5.0
+
+
+def stream_ended() -> TransientError:
+    return TransientError("The publisher has closed the stream.")
+
+
+class Transport(Protocol):
+    socket: socket.socket
+
+    def start(self, command: str) -> None: ...
+
+    def receive(self, wire: bytearray) -> None:
+        """Append what has arrived, as it was on the wire. Does not block."""
+
+    def send(self, data: bytes) -> None: ...
+
+    def finish(self) -> None:
+        """Ask the publisher to end the stream. `receive` raises once it has."""
+
+
+def open_transport(connection: Connection) -> Transport:
+    return _Libpq(connection) if connection.is_encrypted else _Plain(connection)
+
+
+def take_notice(wire: bytearray) -> bytes | None:
+    """Remove a message other than CopyData from the start of the wire, and give its type. Raise an error message."""
+    end = max(5, 1 + int.from_bytes(wire[1:5]))
+    if len(wire) < end or wire[0] == ord("d"):
+        return None
+    kind, body = bytes(wire[:1]), bytes(wire[5:end])
+    del wire[:end]
+    if kind == b"E":
+        raise _server_error(body)
+    return kind
+
+
+def _server_error(fields: bytes) -> psycopg.Error:
+    """Read the body of an ErrorResponse."""
+    texts = {field[:1]: field[1:].decode(errors="replace") for field in fields.split(b"\0") if field}
+    message = texts.get(b"M", "") + (f" ({texts[b'D'].rstrip('.')})" if b"D" in texts else "")
+    try:
+        return psycopg.errors.lookup(texts.get(b"C", ""))(message)
+    except KeyError:
+        return psycopg.DatabaseError(message)
+
+
+class _Plain:
+    def __init__(self, connection: Connection) -> None:
+        self.socket = socket.socket(fileno=os.dup(connection.pgconn.socket))
+        self._chunk = memoryview(bytearray(_CHUNK))
+
+    def start(self, command: str) -> None:
+        self._send(b"Q", command.encode() + b"\0")
+
+    def receive(self, wire: bytearray) -> None:
+        filled, ended = 0, False
+        try:
+            while filled < _CHUNK and not ended:  # each read opens the window for more
+                count = self.socket.recv_into(self._chunk[filled:], 0, socket.MSG_DONTWAIT)
+                filled, ended = filled + count, count == 0
+                if count < _WORTH_ANOTHER_READ:
+                    break
+        except OSError as error:
+            ended = not isinstance(error, BlockingIOError)
+        if ended and not filled:
+            raise stream_ended()
+        wire += self._chunk[:filled]
+
+    def send(self, data: bytes) -> None:
+        self._send(b"d", data)
+
+    def finish(self) -> None:
+        self._send(b"X", b"")
+
+    def _send(self, kind: bytes, body: bytes) -> None:
+        try:
+            self.socket.sendall(_HEADER.pack(kind, len(body) + 4) + body)
+        except OSError:
+            raise stream_ended() from None
+
+
+class _Libpq:
+    def __init__(self, connection: Connection) -> None:
+        self.socket = socket.socket(fileno=os.dup(connection.pgconn.socket))
+        self._pgconn = connection.pgconn
+        self._started = False
+
+    def start(self, command: str) -> None:
+        self._pgconn.send_query(command.encode())
+
+    def receive(self, wire: bytearray) -> None:
+        pgconn, pack = self._pgconn, _HEADER.pack
+        limit = len(wire) + _CHUNK
+        pgconn.consume_input()
+        if not self._started:
+            if pgconn.is_busy():
+                return
+            self._check_result(ExecStatus.COPY_BOTH, ExecStatus.COPY_OUT)
+            self._started = True
+            wire += pack(b"W", 4)
+        while True:
+            size, data = pgconn.get_copy_data(1)
+            if size > 0:
+                wire += pack(b"d", size + 4)
+                wire += data
+            elif size < 0:
+                self._check_result(ExecStatus.COMMAND_OK)
+                self._started = False
+                wire += pack(b"c", 4) + pack(b"Z", 4)
+                return
+            elif len(wire) < limit and self._has_input():
+                pgconn.consume_input()
+            else:
+                return
+
+    def send(self, data: bytes) -> None:
+        self._pgconn.put_copy_data(data)
+        self._pgconn.flush()
+
+    def finish(self) -> None:
+        self._pgconn.put_copy_end()
+        self._pgconn.flush()
+
+    def _has_input(self) -> bool:
+        try:
+            return bool(self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except OSError:
+            return False
+
+    def _check_result(self, *expected: ExecStatus) -> None:
+        """A command's last result is followed by None, which must be taken before the next command."""
+        result = self._next_result()
+        if result and result.status in (ExecStatus.COMMAND_OK, ExecStatus.FATAL_ERROR):
+            self._next_result()
+        if result and result.status == ExecStatus.FATAL_ERROR:
+            raise error_from_result(result)
+        if result is None or result.status not in expected:
+            raise stream_ended()
+
+    def _next_result(self) -> PGresult | None:
+        while self._pgconn.is_busy():
+            if not select.select([self.socket], [], [], _LAST_WORDS_S)[0]:
+                raise stream_ended()
+            self._pgconn.consume_input()
+        return self._pgconn.get_result()

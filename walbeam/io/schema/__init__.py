@@ -1,0 +1,1 @@
+"""Moving definitions and sequences."""

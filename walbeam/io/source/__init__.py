@@ -1,0 +1,1 @@
+"""Reading from the publisher: slots, publications and the stream of changes."""

@@ -1,0 +1,1 @@
+"""What walbeam keeps on the target: its schema `walbeam`, and its advisory locks."""

@@ -1,0 +1,1 @@
+"""Applying changes on the target."""

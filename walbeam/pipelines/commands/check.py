@@ -1,0 +1,112 @@
+"""Finds all that a subscription lacks on both servers, before its first run or after. Changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+
+import psycopg
+
+from walbeam.errors import WalbeamError
+from walbeam.io import prerequisites
+from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Side, connect, describe, literal
+from walbeam.io.prerequisites import Problem
+from walbeam.io.source import slots
+from walbeam.io.source.publications import find_publications, published_tables
+from walbeam.io.state.lease import is_running
+from walbeam.io.state.store import Store, StoredSubscription
+from walbeam.io.state.stored_settings import StoredSettings
+from walbeam.options import RunOptions, Subscription
+from walbeam.pipelines.run.subscribe import check_publisher
+from walbeam.protocol.lsn import END_OF_LOG
+
+
+def find_problems(subscription: Subscription, options: RunOptions) -> list[Problem]:
+    inspection = _Inspection(subscription, options)
+    with ExitStack() as resources:
+        inspection.run(resources)
+    return list(dict.fromkeys(inspection.problems))
+
+
+class _Inspection:
+    """A step that fails is one more problem, and the steps that do not depend on it go on."""
+
+    def __init__(self, subscription: Subscription, options: RunOptions) -> None:
+        self.problems: list[Problem] = []
+        self._subscription = subscription
+        self._options = options
+        self._stored: StoredSubscription | None = None
+        self._position = 0
+        self._running = False  # then the slot may pass the position that was read
+
+    def run(self, resources: ExitStack) -> None:
+        source = self._connect(resources, self._subscription.source, "publisher")
+        target = self._connect(resources, self._subscription.target, "target")
+        if target:
+            self._read_store(target)
+        options, name = self._options, self._subscription.name
+        if source and target:
+            self.problems += prerequisites.server_problems(source, target, options)
+        elif source:
+            self.problems += prerequisites.publisher_problems(source, options)
+        elif target:
+            self.problems += prerequisites.target_problems(target, options)
+        if target:
+            self.problems += prerequisites.target_room_problems(target, name, options)
+        if source:
+            self.problems += prerequisites.publisher_room_problems(source, name, options)
+            self._inspect_slot(source, knows_store=target is not None)
+            self._inspect_tables(source, target)
+
+    @contextmanager
+    def _step(self, side: Side) -> Iterator[None]:
+        try:
+            yield
+        except (WalbeamError, psycopg.Error) as error:
+            self.problems.append(Problem(side, describe(error)))
+
+    def _connect(self, resources: ExitStack, dsn: str, side: Side) -> Connection | None:
+        with self._step(side):
+            return resources.enter_context(closing(connect(dsn, side, "check", patience_s=SILENCE_LIMIT_S)))
+        return None
+
+    def _read_store(self, target: Connection) -> None:
+        store = Store(target, self._subscription.name)
+        with self._step("target"):
+            try:
+                self._stored = store.find()
+            except psycopg.errors.InsufficientPrivilege:
+                return  # the target's problems name the grant
+            if self._stored:
+                self._running, self._position = is_running(target, store.name), store.position()
+                self._options = replace(self._options, two_phase=self._options.two_phase or self._stored.two_phase)
+
+    def _inspect_slot(self, source: Connection, knows_store: bool) -> None:
+        name = self._subscription.name
+        if knows_store and not self._stored and slots.find_slot(source, name):
+            cause = f"The target knows nothing of the publisher's slot {name}. Choose another --name, or drop the slot."
+            self.problems.append(Problem("publisher", cause, f"SELECT pg_drop_replication_slot({literal(name)});"))
+        if any(problem.side == "publisher" and problem.fatal for problem in self.problems):
+            return  # the login would only fail for the same cause
+        with (
+            self._step("publisher"),
+            closing(connect(self._subscription.source, "publisher", "check", replication=True)) as replication,
+        ):
+            if self._stored and self._position:
+                check_publisher(replication, self._stored)
+                slots.check_slot(source, name, END_OF_LOG if self._running else self._position)
+
+    def _inspect_tables(self, source: Connection, target: Connection | None) -> None:
+        stored = self._stored
+        wanted = self._subscription.publications or (stored and (stored.next_publications or stored.publications))
+        if not wanted and target:
+            self.problems.append(Problem("publisher", "No publication is named. Give --publication."))
+        publications = []
+        for name in wanted or ():
+            with self._step("publisher"):
+                publications += find_publications(source, [name])
+        rename = StoredSettings.load(stored.settings if stored else {}).rename
+        with self._step("publisher"):
+            tables = published_tables(source, publications)
+            self.problems += prerequisites.table_problems(target, tables, self._options, rename, source, publications)

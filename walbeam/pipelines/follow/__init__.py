@@ -1,0 +1,1 @@
+"""Following a replication slot."""

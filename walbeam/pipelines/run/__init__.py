@@ -1,0 +1,1 @@
+"""The life of a running subscription: connecting, subscribing and supervising."""

@@ -1,0 +1,1 @@
+"""How a table joins: its copy, its indexes, its catch-up and its handover to the main stream."""

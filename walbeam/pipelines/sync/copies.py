@@ -1,0 +1,125 @@
+"""Decides which tables are copied when. A table that fails is retried alone, with backoff."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psycopg
+
+from walbeam.errors import PrerequisiteError, RefusedError, TransientError, WalbeamError
+from walbeam.io.postgres.connections import is_transient
+from walbeam.io.source.slots import Export
+from walbeam.io.state.lease import end_sessions
+from walbeam.io.state.store import UNCOPIED, StoredTable
+from walbeam.pipelines.context import Context, log_retry, retry_delay
+from walbeam.pipelines.sync.copy_round import CopyRound
+
+log = logging.getLogger(__name__)
+
+
+class Retries:
+    """When each table that has failed may be tried again."""
+
+    def __init__(self) -> None:
+        self._failures: Counter[int] = Counter()
+        self._due: dict[int, float] = {}
+
+    def note_failure(self, oid: int) -> float:
+        self._failures[oid] += 1
+        delay = retry_delay(self._failures[oid])
+        self._due[oid] = time.monotonic() + delay
+        return delay
+
+    def forget(self, oid: int) -> None:
+        self._failures.pop(oid, None)
+        self._due.pop(oid, None)
+
+    def is_due(self, oid: int) -> bool:
+        return time.monotonic() >= self._due.get(oid, 0.0)
+
+
+class Copies:
+    def __init__(self, context: Context, export: Export | None) -> None:
+        """The first round copies from `export`, the main slot's own snapshot."""
+        self.retries = Retries()
+        self.in_flight: dict[int, CopyRound] = {}
+        self.fatal: WalbeamError | None = None  # ends the run, once the other tables have had their chance
+        self._context = context
+        self._export = export
+        self._rounds: list[CopyRound] = []
+
+    def attend(self, unsettled: list[StoredTable]) -> None:
+        """Note which copies have ended. `unsettled` must have been read after `collect`."""
+        rows = {row.source_oid: row for row in unsettled}
+        for oid, copy_round in list(self.in_flight.items()):
+            row = rows.get(oid)
+            if row and row.state in UNCOPIED and row.attempt == copy_round.attempts[oid]:
+                continue
+            del self.in_flight[oid]
+            if row and row.state in UNCOPIED and row.error:
+                self._note_failure(row)
+            elif row and row.state not in UNCOPIED:
+                self.retries.forget(oid)
+                log.log(
+                    logging.INFO if len(copy_round.attempts) <= 20 else logging.DEBUG,
+                    "Copied %s: %d rows.",
+                    row.label,
+                    row.copied_rows,
+                )
+
+    def collect(self) -> None:
+        """SavepointId as failed what a round has left undone."""
+        for copy_round in [copy_round for copy_round in self._rounds if copy_round.ended]:
+            self._rounds.remove(copy_round)
+            for oid in [oid for oid, holder in self.in_flight.items() if holder is copy_round]:
+                error = copy_round.error or TransientError("its worker was lost")
+                self._context.store.fail_copy(oid, copy_round.attempts[oid], error)
+
+    def due(self, unsettled: list[StoredTable]) -> list[StoredTable]:
+        if self.fatal or not self._free_workers():
+            return []
+        waiting = (row for row in unsettled if row.state in UNCOPIED and row.source_oid not in self.in_flight)
+        return [row for row in waiting if self.retries.is_due(row.source_oid)]
+
+    def start(self, tables: list[StoredTable], position: int) -> None:
+        export, self._export = self._export, None
+        if not tables:
+            if export:
+                export.connection.close()
+            return
+        store, oids = self._context.store, {row.source_oid for row in tables}
+        store.void_copies(oids)
+        rows = [row for row in store.unsettled_tables() if row.source_oid in oids]
+        log.info("Copying %s.", rows[0].label if len(rows) == 1 else f"{len(rows)} tables")
+        self._rounds.append(CopyRound(self._context, rows, self._free_workers(), position, export))
+        self.in_flight.update(dict.fromkeys(oids, self._rounds[-1]))
+
+    def close(self) -> None:
+        self.start([], 0)
+        for copy_round in self._rounds:
+            copy_round.stop.set()
+        if self._rounds:
+            with suppress(WalbeamError, psycopg.Error):  # tasks on Spark do not see the stop
+                self._context.store.void_copies(self.in_flight)
+                end_sessions(self._context.store.connection, self._context.stored.name)
+        for copy_round in self._rounds:
+            copy_round.join(timeout=2)
+
+    def _free_workers(self) -> int:
+        ranges_left: Counter[CopyRound] = Counter()
+        for oid, copy_round in self.in_flight.items():
+            ranges_left[copy_round] += copy_round.ranges.get(oid, 0)
+        busy = sum(min(copy_round.workers, ranges) for copy_round, ranges in ranges_left.items())
+        return max(0, self._context.options.max_sync_workers - busy)
+
+    def _note_failure(self, row: StoredTable) -> None:
+        kind = {0: TransientError, 1: WalbeamError, 2: PrerequisiteError}.get(row.error_status or 0, RefusedError)
+        error = kind(f"The copy of {row.label} failed: {(row.error or '').rstrip('.')}.")
+        self._context.store.count("sync_error")
+        if self._context.options.stops_on_error and not is_transient(error):
+            self.fatal = self.fatal or error
+        else:
+            log_retry(error, self.retries.note_failure(row.source_oid))

@@ -1,0 +1,134 @@
+"""One round of the table copy: some tables, one snapshot, one pipeline."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+import psycopg
+
+from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
+from walbeam.io.copy import ranges
+from walbeam.io.copy.ranges import CopyJob, TableCopy
+from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
+from walbeam.io.postgres.connections import Connection, connect
+from walbeam.io.schema.definitions import create_tables
+from walbeam.io.source import slots
+from walbeam.io.source.publications import base_types, published_tables
+from walbeam.io.source.slots import Export, Snapshot
+from walbeam.io.state.lease import connect_writer
+from walbeam.io.state.store import Store, StoredTable
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.sync.membership import resync_command
+
+
+def _refuse_repetition(
+    connection: Connection, row: StoredTable, target: TargetTable, roots: Iterable[StoredTable | None]
+) -> None:
+    """A partition that has been detached from a published root is new, but the target may have its rows already."""
+    root = next((root for root in roots if root and root.source_oid != row.source_oid), None)
+    if root and connection.rows(f"SELECT FROM {target.only_sql} LIMIT 1"):
+        raise PrerequisiteError(
+            f"it was published through {root.label} before, so the copy would repeat its rows. Empty it on the target, "
+            f"or run `{resync_command([row.label])}`"
+        )
+
+
+class CopyRound:
+    """Runs on a thread of its own. What became of each table is in the store: it is copied, or its attempt is void."""
+
+    def __init__(
+        self, context: Context, tables: list[StoredTable], workers: int, floor: int, export: Export | None
+    ) -> None:
+        self.attempts = {table.source_oid: table.attempt for table in tables}
+        self.ranges = dict.fromkeys(self.attempts, workers)  # of each table, once they are known
+        self.workers = workers
+        self.floor = floor  # the snapshot is not older than this
+        self.error: BaseException | None = None
+        self.ended = False
+        self.stop = threading.Event()
+        self._context = context
+        self._tables = tables
+        self._export = export
+        self._thread = threading.Thread(target=self._run, name="table copy", daemon=True)
+        self._thread.start()
+
+    def join(self, timeout: float | None = None) -> None:
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        context, subscription = self._context, self._context.subscription
+        try:
+            with ExitStack() as resources:
+                export = self._export
+                exporter = export.connection if export else self._connect("snapshot", replication=True)
+                resources.callback(exporter.close)
+                snapshot = export.snapshot if export else slots.create_slot(exporter, None)
+                with (
+                    closing(self._connect("copy")) as source,
+                    closing(connect(subscription.target, "target", "copy", stop=self.stop)) as target,
+                ):
+                    copies = self._prepare(source, Store(target, subscription.name), snapshot)
+                self.ranges = {planned.table.oid: planned.ranges for planned in copies}
+                if workers := min(self.workers, sum(self.ranges.values())):
+                    from walbeam.pipelines import graphs
+
+                    job = CopyJob(subscription, snapshot, sorted(copies, key=lambda planned: planned.pages))
+                    graphs.copy(context, job, workers, self.stop)
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.ended = True
+            context.wake.set()
+
+    def _connect(self, purpose: str, replication: bool = False) -> Connection:
+        return connect(self._context.subscription.source, "publisher", purpose, replication=replication, stop=self.stop)
+
+    def _prepare(self, source: Connection, store: Store, snapshot: Snapshot) -> list[TableCopy]:
+        context = self._context
+        ranges.enter_snapshot(source, snapshot.name)
+        published = {table.oid: table for table in published_tables(source, context.stored.publications)}
+        sizes = ranges.measure(source, (published[oid] for oid in self.attempts if oid in published))
+        types = base_types(source)
+        names = [context.rename(TableName(row.schema_name, row.table_name)) for row in self._tables]
+        targets = describe_tables(store.connection, names)
+        uncreated: dict[int, Exception] = {}
+        if context.options.copy_schema:
+            wanted = zip((published.get(row.source_oid) for row in self._tables), names, strict=True)
+            missing = [t for t, name in wanted if t and name not in targets and name == (t.schema, t.name)]
+            uncreated = create_tables(context.subscription, store, missing, list(published.values()), self.stop)
+            targets = describe_tables(store.connection, names) if missing else targets
+        query = "SELECT DISTINCT source_oid FROM walbeam.ranges WHERE subscription = $1"
+        unfinished = {oid for (oid,) in store.connection.rows(query, store.name)}
+        former_roots = {leaf: root for root in store.tables() for leaf in root.partitions}
+        copies = []
+        for row, name in zip(self._tables, names, strict=True):
+            oid = row.source_oid
+            try:
+                table = published.get(oid)
+                if table is None or table.gap_since(row):
+                    raise TransientError("its publication has just changed")
+                if name not in targets:
+                    raise uncreated.get(oid) or missing_table(name)
+                planned = ranges.plan_copy(table, row.attempt, targets[name], sizes, types)
+                if row.resync or oid in unfinished:
+                    self._clear(row, targets[name])
+                if not row.resync:
+                    _refuse_repetition(store.connection, row, targets[name], map(former_roots.get, table.leaves))
+                copies.append(replace(planned, binary=False) if context.rewrite else planned)
+            except (WalbeamError, psycopg.Error) as error:
+                store.fail_copy(oid, row.attempt, error)
+        store.start_copies(snapshot.lsn, [(c.table.oid, c.attempt, c.expected_rows) for c in copies])
+        return copies
+
+    def _clear(self, row: StoredTable, target: TargetTable) -> None:
+        subscription = self._context.subscription
+        with (
+            closing(connect_writer(subscription.target, subscription.name, "copy", self.stop)) as writer,
+            writer.transaction(),
+        ):
+            ranges.clear_target(writer, subscription.name, row.source_oid, target, empty=row.resync)
+            if not Store(writer, subscription.name).hold_attempt(row.source_oid, row.attempt):
+                raise TransientError("a later copy has taken over")  # and the rows may be that one's
