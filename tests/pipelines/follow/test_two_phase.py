@@ -147,7 +147,7 @@ def test_a_backlog_of_overlapping_prepares_survives_a_crash_before_the_last_is_p
     run = pair.walbeam.start(program=patient_reader())
     run.wait_for(lambda: pair.target.count("t") == expected)
     assert pair.target.count("walbeam.prepared") > 10
-    assert pair.target.value("select version from walbeam.format") == 2
+    assert pair.target.value("select version from walbeam.format") >= 2
     run.kill()
     holder.rollback()
     pair.walbeam.sync()

@@ -1,4 +1,4 @@
--- What walbeam stores on the target. Two-phase commit raises the format to 2; see store.py.
+-- What walbeam stores on the target, in format 1. `Store.upgrade` brings it to the newest format.
 CREATE TABLE walbeam.format (version integer PRIMARY KEY);
 INSERT INTO walbeam.format VALUES (1);
 

@@ -23,7 +23,8 @@ from walbeam.io.postgres.connections import Connection, describe, is_transient, 
 from walbeam.io.state import lock_ids
 from walbeam.protocol.lsn import format_lsn
 
-FORMATS = (1, 2)  # the same tables; in 2, walbeam.prepared may list ordinary transactions
+# From 2 on, walbeam.prepared may list ordinary transactions. 3 adds the tables in the folder `format_3`.
+FORMATS = (1, 2, 3)
 SCHEMA = "walbeam"
 ADD_COUNTS = """
     INSERT INTO walbeam.counters SELECT $1, key, value::bigint FROM json_each_text($2::json) ORDER BY key
@@ -126,6 +127,12 @@ def tag_prefix(connection: Connection, name: str) -> str:
     return f"walbeam:{database}:{name}:"
 
 
+def _added_tables() -> dict[str, str]:
+    """The tables that format 3 adds, each with the SQL that creates it."""
+    files = resources.files(__package__).joinpath("format_3").iterdir()
+    return {file.name.removesuffix(".sql"): file.read_text() for file in files if file.name.endswith(".sql")}
+
+
 def _assignments(values: Mapping[str, Any], first: int) -> tuple[str, list[Any]]:
     def adapted(column: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -158,11 +165,25 @@ class Store:
                 if not self.connection.value("SELECT to_regnamespace('walbeam')"):
                     self.connection.run("CREATE SCHEMA walbeam")
                 self.connection.run(resources.files(__package__).joinpath("schema.sql").read_text())
+            self.upgrade()
             self._delete()
             columns = ", ".join(map(quote, facts))
             places = ", ".join(f"${place + 2}" for place in range(len(facts)))
             query = f"INSERT INTO walbeam.subscriptions (name, {columns}) VALUES ($1, {places})"
             self.connection.run(query, self.name, *facts.values())
+
+    def upgrade(self) -> None:
+        """Bring the schema to the newest format. Commands that only read leave it alone, and ask `has_table`."""
+        if self.connection.value("SELECT version FROM walbeam.format") == FORMATS[-1]:
+            return
+        with self.connection.transaction():
+            self.connection.run("SELECT pg_advisory_xact_lock($1)", lock_ids.STATE_SCHEMA)
+            if self.connection.run("UPDATE walbeam.format SET version = $1::int WHERE version < $1", FORMATS[-1]):
+                for _, creation in sorted(_added_tables().items()):
+                    self.connection.run(creation)
+
+    def has_table(self, table: str) -> bool:
+        return bool(self.connection.value("SELECT to_regclass($1)", quote(SCHEMA, table)))
 
     def remove(self) -> None:
         """Forget the subscription, and take the schema along if it was the last one."""
@@ -173,7 +194,8 @@ class Store:
             self._delete()
             if self.connection.value("SELECT count(*) FROM walbeam.subscriptions"):
                 return
-            self.connection.run("DROP TABLE " + ", ".join(quote(SCHEMA, table) for table in _TABLES))
+            tables = (quote(SCHEMA, table) for table in (*_added_tables(), *_TABLES))
+            self.connection.run(f"DROP TABLE IF EXISTS {', '.join(tables)}")
             if self.connection.value(
                 """SELECT pg_has_role(nspowner, 'USAGE') AND NOT EXISTS (
                        SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = n.oid)
@@ -364,10 +386,6 @@ class Store:
         prefix = tag_prefix(self.connection, self.name)
         gids = self.connection.rows("SELECT gid FROM pg_prepared_xacts WHERE starts_with(gid, $1)", prefix)
         return {int(gid.removeprefix(prefix)): gid for (gid,) in gids}
-
-    def allow_marks(self) -> None:
-        """A release that knows only format 1 would apply marked transactions again."""
-        self.connection.run("UPDATE walbeam.format SET version = 2 WHERE version = 1")
 
     def marked_xids(self) -> set[int]:
         """Transactions that have ended here, past the stored position."""

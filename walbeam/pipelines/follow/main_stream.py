@@ -86,8 +86,6 @@ class MainStream:
     def start(self, unsettled: list[StoredTable], halt_lsn: int) -> None:
         context, store = self._context, self._context.store
         circumstances, position = self._wanted(unsettled), store.position()
-        if circumstances.two_phase:
-            store.allow_marks()
         plan = context.stream_plan(
             context.stored.name,
             position,

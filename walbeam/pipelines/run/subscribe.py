@@ -147,6 +147,7 @@ def resume(subscription: Subscription, options: RunOptions, source: Connection, 
             f"rows that the publisher has lost. To empty and copy again, run: {resync_command(ahead)}"
         )
     _check_choices(subscription, options, source, stored)
+    store.upgrade()
     if options.failover and not slot.failover:
         slots.free_slot(source, stored.name)
         slots.enable_failover(replication, stored.name)
