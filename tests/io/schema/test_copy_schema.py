@@ -159,7 +159,7 @@ def test_indexes_are_built_after_the_copy_beside_the_stream_and_through_kills(pa
             newest = pair.source.value("select max(id) from busy")
             run.wait_for(lambda: pair.target.value("select max(id) from busy") > newest)
             assert states(pair)["slow"] == "copied" and pair.target.count("slow")
-            assert pair.target.column(indexes) == ["slow_pkey"] and not pair.target.sql(FOREIGN_KEYS)
+            assert "gated" not in pair.target.column(indexes) and not pair.target.sql(FOREIGN_KEYS)
             reader = pair.target.connect()
             reader.execute("lock child in row exclusive mode")
         run.wait_for_log("The foreign key child_id_fkey on public.child could not be built")

@@ -1,6 +1,6 @@
 """Creates published tables on the target, from pg_dump's definitions.
 
-A table is created with its key, in one transaction with the record of all that is put off until after its copy.
+A table is created bare, in one transaction with the record of all that is put off until after its copy.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import logging
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 
 import psycopg
@@ -38,10 +38,10 @@ _ONLY = re.compile(r'^(ALTER TABLE|CREATE (?:UNIQUE )?INDEX (?:(?:"[^"]*")+|\S+)
 def create_all(
     subscription: Subscription, store: Store, published: Sequence[PublishedTable], stop: threading.Event
 ) -> None:
-    """Create the tables that the target lacks, or raise."""
+    """Create the tables that the target lacks, or raise. No copy follows, so the stream needs their keys at once."""
     present = describe_tables(store.connection, [TableName(table.schema, table.name) for table in published])
     missing = [table for table in published if (table.schema, table.name) not in present]
-    for error in create_tables(subscription, store, missing, published, stop).values():
+    for error in create_tables(subscription, store, missing, published, stop, with_keys=True).values():
         raise error
 
 
@@ -51,6 +51,7 @@ def create_tables(
     missing: Sequence[PublishedTable],
     published: Sequence[PublishedTable],
     stop: threading.Event,
+    with_keys: bool = False,
 ) -> dict[int, Exception]:
     """Give the cause for each table that could not be created."""
     if not missing:
@@ -66,7 +67,7 @@ def create_tables(
             needed = graph.needed(oid for table in readable for oid in (table.oid, *table.leaves))
             present = graph.present_on(target, needed)
             entries = dump_schema(subscription.source, snapshot, graph.other_tables(needed), stop)
-        creator = _Creator(store, graph, entries, present, published)
+        creator = _Creator(store, graph, entries, present, published, with_keys)
         failures |= {table.oid: error for table in readable if (error := creator.create(table))}
     except WalbeamError as error:
         return dict.fromkeys((table.oid for table in missing), error)
@@ -101,8 +102,10 @@ class _Creator:
         entries: list[Entry],
         present: set[Address],
         published: Sequence[PublishedTable],
+        with_keys: bool,
     ) -> None:
         self._store = store
+        self._with_keys = with_keys
         self._graph = graph
         self._present_at_first = frozenset(present)
         self._present = present
@@ -143,6 +146,7 @@ class _Creator:
                         target.run(f"SET LOCAL default_table_access_method = {literal(entry.access_method)}")
                     target.run(entry.sql)
                 self._fit_columns(table, now)
+                self._check_key_names(entry for entry in entries if self._can_wait(entry))
                 # Partitions are attached last, so that the indexes they have are adopted.
                 for address in dict.fromkeys(entry.address for entry in now):
                     for addition in self._additions[address]:
@@ -162,8 +166,16 @@ class _Creator:
         # A partition gets the indexes that its parent has as soon as it is attached.
         lineage = [self._graph.relations[oid] for oid in self._graph.lineage(index)] if index else []
         return entry.after_data and not any(
-            member.is_key or (RELATION, member.table) in self._present_at_first for member in lineage
+            (member.is_key and self._with_keys) or (RELATION, member.table) in self._present_at_first
+            for member in lineage
         )
+
+    def _check_key_names(self, entries: Iterable[Entry]) -> None:
+        """An index whose name is taken is left out later, but the stream cannot do without a key."""
+        indexes = (self._graph.relations[oid] for entry in entries if (oid := self._graph.indexes.get(entry.address)))
+        for key in (index for index in indexes if index.is_key):
+            if self._store.connection.value("SELECT to_regclass($1)", quote(key.schema, key.name)):
+                raise psycopg.errors.DuplicateTable(f"relation {quote(key.name)} already exists")
 
     def _fit_columns(self, table: PublishedTable, entries: list[Entry]) -> None:
         """A published column must take the publisher's values, and any other must do without."""
