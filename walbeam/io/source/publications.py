@@ -19,11 +19,13 @@ from walbeam.io.source.slots import START_OVER
 from walbeam.io.state.store import SCHEMA, StoredTable
 from walbeam.options import unquote
 
-_PUBLISHABLE = "c.relkind IN ('r', 'p') AND c.relpersistence = 'p' AND c.oid >= 16384"
+# The tables that can be published, and whatever else can stand in a tree of partitions.
+_TABLES = """c.relkind IN ('r', 'p', 'f') AND c.relpersistence <> 't' AND c.oid >= 16384
+    AND (c.relkind = 'r' AND c.relpersistence = 'p' OR c.relkind = 'p' OR c.relispartition)"""
 # The catalog rows that tie a table to its schema and to its parent. Their xmin shows if it has left and come back.
 _TIED_CLASSES = """pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     LEFT JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = (c.tableoid, c.oid, n.tableoid)
-    LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition"""
+    LEFT JOIN pg_inherits i ON i.inhrelid = c.oid AND c.relispartition AND NOT i.inhdetachpending"""
 
 
 class SourceColumn(NamedTuple):
@@ -36,13 +38,20 @@ class PublishedTable:
     oid: int
     schema: str
     name: str
-    leaves: tuple[int, ...]  # the tables that hold its rows: itself, unless it is partitioned
+    leaves: tuple[int, ...]  # the tables whose changes are sent: itself, unless it is partitioned
     partitioned: bool
     columns: tuple[SourceColumn, ...]
     filters: tuple[int, ...]  # rows of pg_publication_rel; a row is sent if it passes any of them
     membership: tuple[str, ...]  # as long as one of these catalog rows stays, no change has been missed
     selection: str  # changes when its filters or its column list do
     relatives: frozenset[int] = frozenset()  # the partitioned tables above it and the partitions below
+    # A query on the table reads these partitions too, but the publisher sends none of their changes.
+    unlogged_leaves: tuple[int, ...] = ()
+    foreign_leaves: tuple[int, ...] = ()
+
+    @property
+    def all_leaves(self) -> tuple[int, ...]:
+        return (*self.leaves, *self.unlogged_leaves, *self.foreign_leaves)
 
     @property
     def label(self) -> str:
@@ -69,6 +78,8 @@ class _Class(NamedTuple):
     name: str
     namespace: int
     partitioned: bool
+    foreign: bool
+    logged: bool
     parent: int | None
     in_schema_since: str | None
     attached_since: str | None
@@ -108,7 +119,7 @@ def fingerprint(connection: Connection) -> tuple[object, ...]:
     sums = "".join(f", (SELECT sum(oid::int8 + xmin::text::int8) FROM {catalog})" for catalog in catalogs)
     (row,) = connection.rows(
         f"""SELECT sum(hashtext(concat(c.oid, relname, nspname, d.xmin, i.xmin))){sums}
-            FROM {_TIED_CLASSES} WHERE {_PUBLISHABLE}"""
+            FROM {_TIED_CLASSES} WHERE {_TABLES}"""
     )
     return tuple(row)
 
@@ -136,9 +147,11 @@ def published_tables(connection: Connection, publications: Sequence[str]) -> lis
             relatives[ancestor].add(oid)
             relatives[oid].add(ancestor)
     tables = [
-        _combine(oid, classes[oid], offered, attributes[oid], leaves[oid], relatives[oid] - {oid})
+        _combine(oid, classes, offered, attributes[oid], leaves[oid], relatives[oid] - {oid})
         for oid, offered in offers.items()
         if not any(ancestor in offers for ancestor in _lineage(oid, classes)[1:])
+        # Before PostgreSQL 18 a root can be unlogged. The changes of its logged partitions are still sent in its name.
+        and any(classes[member].logged for member in (oid, *leaves[oid]))
     ]
     return sorted(tables, key=lambda table: (table.schema, table.name))
 
@@ -162,8 +175,9 @@ def base_types(connection: Connection) -> dict[int, int]:
 
 def _classes(connection: Connection) -> dict[int, _Class]:
     rows = connection.rows(
-        f"""SELECT c.oid, n.nspname, c.relname, n.oid, c.relkind = 'p', i.inhparent, d.xmin::text, i.xmin::text
-            FROM {_TIED_CLASSES} WHERE {_PUBLISHABLE} AND n.nspname NOT IN ($1, 'information_schema')""",
+        f"""SELECT c.oid, n.nspname, c.relname, n.oid, c.relkind = 'p', c.relkind = 'f',
+                c.relkind <> 'f' AND c.relpersistence = 'p', i.inhparent, d.xmin::text, i.xmin::text
+            FROM {_TIED_CLASSES} WHERE {_TABLES} AND n.nspname NOT IN ($1, 'information_schema')""",
         SCHEMA,
     )
     return {oid: _Class(*facts) for oid, *facts in rows}
@@ -223,12 +237,14 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
 
 def _combine(
     oid: int,
-    relation: _Class,
+    classes: dict[int, _Class],
     offers: list[_Offer],
     attributes: list[tuple[int, str, int, str]],
     leaves: list[int],
     relatives: set[int],
 ) -> PublishedTable:
+    relation = classes[oid]
+
     def columns_of(offer: _Offer) -> tuple[SourceColumn, ...]:
         kinds = ("", "s") if offer.generated else ("",)
         return tuple(
@@ -250,11 +266,13 @@ def _combine(
         oid=oid,
         schema=relation.schema,
         name=relation.name,
-        leaves=tuple(leaves),
+        leaves=tuple(leaf for leaf in leaves if classes[leaf].logged),
         partitioned=relation.partitioned,
         columns=column_lists.pop(),
         filters=tuple(filters),
         membership=tuple(sorted({reason for offer in offers for reason in offer.membership})),
         selection=json.dumps({"filters": filters, "columns": listed_columns}),
         relatives=frozenset(relatives),
+        unlogged_leaves=tuple(leaf for leaf in leaves if not (classes[leaf].logged or classes[leaf].foreign)),
+        foreign_leaves=tuple(leaf for leaf in leaves if classes[leaf].foreign),
     )

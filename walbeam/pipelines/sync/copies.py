@@ -71,7 +71,7 @@ class Copies:
                 )
 
     def collect(self) -> None:
-        """SavepointId as failed what a round has left undone."""
+        """Record a failure for each table that an ended round has left undone."""
         for copy_round in [copy_round for copy_round in self._rounds if copy_round.ended]:
             self._rounds.remove(copy_round)
             for oid in [oid for oid, holder in self.in_flight.items() if holder is copy_round]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
@@ -10,18 +11,21 @@ from dataclasses import replace
 import psycopg
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
-from walbeam.io.copy import ranges
-from walbeam.io.copy.ranges import CopyJob, TableCopy
+from walbeam.io.copy import clearing, ranges
+from walbeam.io.copy.ranges import CopyJob
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.postgres.connections import Connection, connect
 from walbeam.io.schema.definitions import create_tables
 from walbeam.io.source import slots
 from walbeam.io.source.publications import base_types, published_tables
 from walbeam.io.source.slots import Export, Snapshot
+from walbeam.io.state.copy_progress import CopyProgress, unfinished_copies
 from walbeam.io.state.lease import connect_writer
-from walbeam.io.state.store import Store, StoredTable
+from walbeam.io.state.store import Store, StoredTable, TableState
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.sync.membership import resync_command
+
+log = logging.getLogger(__name__)
 
 
 def _refuse_repetition(
@@ -70,12 +74,11 @@ class CopyRound:
                     closing(self._connect("copy")) as source,
                     closing(connect(subscription.target, "target", "copy", stop=self.stop)) as target,
                 ):
-                    copies = self._prepare(source, Store(target, subscription.name), snapshot)
-                self.ranges = {planned.table.oid: planned.ranges for planned in copies}
+                    job = self._prepare(source, Store(target, subscription.name), snapshot)
+                self.ranges = {planned.table.oid: planned.ranges for planned in job.tables}
                 if workers := min(self.workers, sum(self.ranges.values())):
                     from walbeam.pipelines import graphs
 
-                    job = CopyJob(subscription, snapshot, sorted(copies, key=lambda planned: planned.pages))
                     graphs.copy(context, job, workers, self.stop)
         except BaseException as error:
             self.error = error
@@ -86,12 +89,11 @@ class CopyRound:
     def _connect(self, purpose: str, replication: bool = False) -> Connection:
         return connect(self._context.subscription.source, "publisher", purpose, replication=replication, stop=self.stop)
 
-    def _prepare(self, source: Connection, store: Store, snapshot: Snapshot) -> list[TableCopy]:
+    def _prepare(self, source: Connection, store: Store, snapshot: Snapshot) -> CopyJob:
         context = self._context
         ranges.enter_snapshot(source, snapshot.name)
         published = {table.oid: table for table in published_tables(source, context.stored.publications)}
         sizes = ranges.measure(source, (published[oid] for oid in self.attempts if oid in published))
-        types = base_types(source)
         names = [context.rename(TableName(row.schema_name, row.table_name)) for row in self._tables]
         targets = describe_tables(store.connection, names)
         uncreated: dict[int, Exception] = {}
@@ -100,8 +102,8 @@ class CopyRound:
             missing = [t for t, name in wanted if t and name not in targets and name == (t.schema, t.name)]
             uncreated = create_tables(context.subscription, store, missing, list(published.values()), self.stop)
             targets = describe_tables(store.connection, names) if missing else targets
-        query = "SELECT DISTINCT source_oid FROM walbeam.ranges WHERE subscription = $1"
-        unfinished = {oid for (oid,) in store.connection.rows(query, store.name)}
+        unfinished = unfinished_copies(store.connection, store.name)
+        foreign = {oid for (oid,) in store.connection.rows("SELECT ftrelid FROM pg_foreign_table")}
         former_roots = {leaf: root for root in store.tables() for leaf in root.partitions}
         copies = []
         for row, name in zip(self._tables, names, strict=True):
@@ -112,7 +114,10 @@ class CopyRound:
                     raise TransientError("its publication has just changed")
                 if name not in targets:
                     raise uncreated.get(oid) or missing_table(name)
-                planned = ranges.plan_copy(table, row.attempt, targets[name], sizes, types)
+                to_foreign = not foreign.isdisjoint(targets[name].family)
+                planned = ranges.plan_copy(table, row.attempt, targets[name], sizes, to_foreign)
+                if table.all_leaves != table.leaves:
+                    log.warning("%s has unlogged or foreign partitions, whose changes are never sent.", table.label)
                 if row.resync or oid in unfinished:
                     self._clear(row, targets[name])
                 if not row.resync:
@@ -121,7 +126,8 @@ class CopyRound:
             except (WalbeamError, psycopg.Error) as error:
                 store.fail_copy(oid, row.attempt, error)
         store.start_copies(snapshot.lsn, [(c.table.oid, c.attempt, c.expected_rows) for c in copies])
-        return copies
+        copies.sort(key=lambda planned: planned.pages)
+        return CopyJob(context.subscription, snapshot, copies, base_types(source), base_types(store.connection))
 
     def _clear(self, row: StoredTable, target: TargetTable) -> None:
         subscription = self._context.subscription
@@ -129,6 +135,12 @@ class CopyRound:
             closing(connect_writer(subscription.target, subscription.name, "copy", self.stop)) as writer,
             writer.transaction(),
         ):
-            ranges.clear_target(writer, subscription.name, row.source_oid, target, empty=row.resync)
-            if not Store(writer, subscription.name).hold_attempt(row.source_oid, row.attempt):
+            store = Store(writer, subscription.name)
+            progress = CopyProgress(writer, subscription.name, row.source_oid, row.attempt)
+            if row.resync:
+                clearing.empty_table(writer, target, progress)
+                store.update_tables([row.source_oid], resync=False, state=TableState.COPYING)
+            else:
+                clearing.remove_unfinished_copy(writer, target, progress)
+            if not store.hold_attempt(row.source_oid, row.attempt):
                 raise TransientError("a later copy has taken over")  # and the rows may be that one's

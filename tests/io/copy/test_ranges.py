@@ -1,0 +1,68 @@
+"""Tables that are unusual, or that change while their copy waits."""
+
+import psycopg
+import pytest
+
+from tests.support.migration import GATE, SMALL_RANGES, shut, wait_ready
+
+
+def test_columns_that_are_altered_while_their_copy_waits_keep_their_values(pair):
+    pair.source.sql("create table ahead (id int); insert into ahead values (1)")
+    pair.target.sql(f"{GATE}; create table ahead (id int check (gate(1)))")
+    names = ["on_target", "replaced", "swapped", "dropped"]
+    for name in names:
+        pair.both(f"create table {name} (id int, n bigint, m bigint)")
+        pair.source.sql(f"insert into {name} select g, 5, 6 from generate_series(1, 500) g")
+    pair.publish()
+
+    with shut(pair.target, 1) as waiting:
+        run = pair.walbeam.start("--max-sync-workers", "1", "--disable-on-error")
+        run.wait_for(waiting)
+        pair.target.sql("alter table on_target alter n type float8")
+        pair.source.sql("""
+            alter table replaced drop n, add n float8 default 7;
+            alter table swapped rename n to other; alter table swapped rename m to n;
+            alter table swapped rename other to m;
+            alter table dropped drop m""")
+    wait_ready(pair, run, *names)
+
+    found = [pair.target.sql(f"select distinct n, m from {name}") for name in names]
+    assert found == [[(5, 6)], [(7, 6)], [(6, 5)], [(5, None)]]
+    assert run.log.count("altered on the publisher since the snapshot") == 3
+
+
+def test_a_root_is_copied_with_partitions_whose_changes_are_not_sent(old_pair):
+    pair = old_pair
+    for name in ("scratch", "fetched", "linked", "leaving"):
+        pair.both(f"""
+            create table {name} (id int) partition by range (id);
+            create table {name}_low partition of {name} for values from (0) to (10)""")
+    pair.both("""
+        create extension file_fdw; create server files foreign data wrapper file_fdw;
+        create foreign table linked_high partition of linked default server files options (program 'seq 10 12');
+        create unlogged table scratch_high partition of scratch default;
+        create table leaving_high partition of leaving for values from (10) to (20)""")
+    pair.target.sql("create table fetched_high partition of fetched default")
+    pair.source.sql("""
+        create foreign table fetched_high partition of fetched default server files options (program 'seq 10 12');
+        create unlogged table loose (id int primary key) partition by range (id);
+        create table loose_all partition of loose default;
+        insert into scratch select generate_series(1, 3000);
+        insert into fetched values (1); insert into linked values (1); insert into leaving values (1), (11)""")
+    pair.target.sql("create table loose (id int primary key)")
+    with pair.source.connect() as reader:  # the detaching waits for it, and is left half done
+        reader.execute("select from leaving")
+        detaching = pair.source.connect(autocommit=True, options="-c lock_timeout=50")
+        with pytest.raises(psycopg.errors.LockNotAvailable):
+            detaching.execute("alter table leaving detach partition leaving_high concurrently")
+    pair.publish("for all tables with (publish_via_partition_root)")
+    pair.target.sql("alter table leaving detach partition leaving_high")
+
+    assert "unlogged or foreign partitions" in pair.walbeam.sync(program=SMALL_RANGES).stderr
+    pair.source.sql("insert into scratch values (2); insert into loose values (1)")
+    pair.walbeam.sync()
+
+    pair.assert_equal("scratch", "fetched", "linked", "leaving", "leaving_high", "loose")
+    pair.walbeam("verify", "scratch", "fetched", "linked", "loose")
+    pair.source.sql("insert into scratch values (5000)")
+    assert "public.scratch" in pair.walbeam("verify", "scratch", expect=4).stdout
