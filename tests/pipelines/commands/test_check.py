@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.roles import act_as
 from walbeam.io.postgres.connections import connect
-from walbeam.io.prerequisites.columns import declared_columns
+from walbeam.io.postgres.declared_types import declared_columns
 
 
 def apply_fixes(pair, report):

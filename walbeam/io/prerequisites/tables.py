@@ -9,7 +9,7 @@ import psycopg
 
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.postgres.connections import Connection, literal, quote
-from walbeam.io.prerequisites.columns import Declared, declared_columns
+from walbeam.io.postgres.declared_types import DeclaredColumn, declared_columns
 from walbeam.io.prerequisites.problem import Problem, role_of
 from walbeam.io.source.publications import PublishedTable, published_tables, row_filter
 from walbeam.io.target.mapping import map_table
@@ -146,8 +146,8 @@ def _access_problems(
         yield Problem(side, cause, f"ALTER ROLE {role} BYPASSRLS;", copies)
 
 
-def _definition(name: str, columns: dict[str, Declared]) -> str:
-    return f"{quote(name)} {columns[name].sql if name in columns else 'text'}"  # it has just been dropped
+def _definition(name: str, columns: dict[str, DeclaredColumn]) -> str:
+    return f"{quote(name)} {columns[name].type.sql if name in columns else 'text'}"  # it has just been dropped
 
 
 def _missing_table(table: PublishedTable, name: TableName, sent: _Sent, creatable: bool) -> Problem:
@@ -160,7 +160,7 @@ def _missing_table(table: PublishedTable, name: TableName, sent: _Sent, creatabl
     return Problem("target", cause, f"{schema}CREATE TABLE {quote(*name)} ({', '.join(parts)});")
 
 
-def _missing_columns(table: PublishedTable, stored: TargetTable, sent: dict[str, Declared]) -> Iterator[Problem]:
+def _missing_columns(table: PublishedTable, stored: TargetTable, sent: dict[str, DeclaredColumn]) -> Iterator[Problem]:
     for name in (column.name for column in table.columns):
         if name not in stored.columns:
             cause = f"The target's table {stored.name} lacks the published column {name}."
@@ -183,7 +183,7 @@ def _key_problems(table: PublishedTable, stored: TargetTable, sent: _Sent) -> It
 
 
 def _column_problems(
-    table: PublishedTable, stored: TargetTable, declared: dict[str, Declared], sent: _Sent, options: RunOptions
+    table: PublishedTable, stored: TargetTable, declared: dict[str, DeclaredColumn], sent: _Sent, options: RunOptions
 ) -> Iterator[Problem]:
     published, originals = {column.name for column in table.columns}, sent.columns[table.oid]
     for name, own in declared.items():
@@ -195,12 +195,17 @@ def _column_problems(
                 yield Problem("target", cause, f"{alter} DROP NOT NULL;", sure)
             continue
         original = originals.get(name, own)
-        if own.labels and original.labels and (lacking := [x for x in original.labels if x not in own.labels]):
-            additions = (f"ALTER TYPE {own.base_sql} ADD VALUE {literal(label)};" for label in lacking)
-            cause = f"The target's type {own.base_sql} lacks the value {', '.join(lacking)}."
+        if (
+            own.type.labels
+            and original.type.labels
+            and (lacking := [x for x in original.type.labels if x not in own.type.labels])
+        ):
+            additions = (f"ALTER TYPE {own.type.base_sql} ADD VALUE {literal(label)};" for label in lacking)
+            cause = f"The target's type {own.type.base_sql} lacks the value {', '.join(lacking)}."
             yield Problem("target", cause, " ".join(additions), False)
-        elif not original.fits(own):
-            cause = f"{subject} is {own.sql}, which cannot hold every value of the publisher's {original.sql}."
-            yield Problem("target", cause, f"{alter} TYPE {original.sql} USING {quote(name)}::{original.sql};", False)
+        elif not original.type.fits(own.type):
+            wide = original.type.sql
+            cause = f"{subject} is {own.type.sql}, which cannot hold every value of the publisher's {wide}."
+            yield Problem("target", cause, f"{alter} TYPE {wide} USING {quote(name)}::{wide};", False)
         if own.not_null and not original.not_null:
             yield Problem("target", f"{subject} is NOT NULL only on the target.", f"{alter} DROP NOT NULL;", False)

@@ -17,6 +17,7 @@ from walbeam.io.source import slots
 from walbeam.io.state.store import StoredTable, TableState, sync_slot_name
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.follow.follower import Follower
+from walbeam.pipelines.sync.drift_watch import DriftWatch
 from walbeam.terminal import console
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,8 @@ class Activity:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._pace = _Pace(context)
+        self._drift = DriftWatch(context)
+        self._uncopied: set[int] = set()
         self._stored: dict[str, Any] = {}
         self._stored_at = 0.0
         self._logged_at = time.monotonic()
@@ -72,6 +75,10 @@ class Activity:
         self._copies: dict[int, tuple[int, int]] = {}  # rows done and expected
 
     def report(self, followers: list[Follower], unsettled: list[StoredTable]) -> None:
+        uncopied = {row.source_oid: row for row in unsettled if row.state == TableState.INIT}
+        self._drift.note_copies([row for oid, row in uncopied.items() if oid not in self._uncopied])
+        self._uncopied = set(uncopied)
+        self._drift.attend()
         self._show_copies(unsettled)
         waits = [wait for follower in followers for wait in follower.waits]
         for wait in set(waits) - self._waits:
