@@ -172,5 +172,5 @@ def test_types(database, cases, fits):
     database.sql(f"create domain short as varchar(4); create type mood as enum ('ok'); create table t ({columns})")
     oid = database.value("select 't'::regclass::oid")
     with connect(database.dsn, "target", "test") as connection:
-        declared = declared_columns(connection, [oid])[oid]
-    assert [pair for place, pair in enumerate(pairs) if declared[f"a{place}"].fits(declared[f"b{place}"]) != fits] == []
+        types = {name: column.type for name, column in declared_columns(connection, [oid])[oid].items()}
+    assert [pair for place, pair in enumerate(pairs) if types[f"a{place}"].fits(types[f"b{place}"]) != fits] == []
