@@ -64,7 +64,7 @@ def create_tables(
             snapshot, graph = source.value("SELECT pg_export_snapshot()"), Dependencies(source)
             failures = _unreadable(source, graph, missing)
             readable = [table for table in missing if table.oid not in failures]
-            needed = graph.needed(oid for table in readable for oid in (table.oid, *table.leaves))
+            needed = graph.needed(oid for table in readable for oid in (table.oid, *table.all_leaves))
             present = graph.present_on(target, needed)
             entries = dump_schema(subscription.source, snapshot, graph.other_tables(needed), stop)
         creator = _Creator(store, graph, entries, present, published, with_keys)
@@ -90,7 +90,7 @@ def _unreadable(source: Connection, graph: Dependencies, tables: Sequence[Publis
     return {
         table.oid: obstacles[address]
         for table in tables
-        for address in graph.needed((table.oid, *table.leaves)) & obstacles.keys()
+        for address in graph.needed((table.oid, *table.all_leaves)) & obstacles.keys()
     }
 
 
@@ -120,7 +120,7 @@ class _Creator:
                 self._note_addition(entry)
         self._holders: dict[int, set[int]] = defaultdict(set)  # the published tables that hold a table's rows
         for table in published:
-            for leaf in {table.oid, *table.leaves} & graph.relations.keys():
+            for leaf in {table.oid, *table.all_leaves} & graph.relations.keys():
                 for oid in graph.lineage(leaf):
                     self._holders[oid].add(table.oid)
 
@@ -134,7 +134,7 @@ class _Creator:
 
     def create(self, table: PublishedTable) -> Exception | None:
         target = self._store.connection
-        addresses = self._graph.needed((table.oid, *table.leaves), self._present)
+        addresses = self._graph.needed((table.oid, *table.all_leaves), self._present)
         entries = [entry for address in addresses for entry in self._making.get(address, ())]
         entries.sort(key=lambda entry: self._places[entry.number])
         now = [entry for entry in entries if not self._can_wait(entry)]
@@ -180,7 +180,7 @@ class _Creator:
     def _fit_columns(self, table: PublishedTable, entries: list[Entry]) -> None:
         """A published column must take the publisher's values, and any other must do without."""
         target, sent = self._store.connection, {column.name for column in table.columns}
-        family = {oid for leaf in (table.oid, *table.leaves) for oid in self._graph.lineage(leaf)}
+        family = {oid for leaf in (table.oid, *table.all_leaves) for oid in self._graph.lineage(leaf)}
         for entry in entries:
             if entry.kind != "TABLE" or entry.address[1] not in family:
                 continue
