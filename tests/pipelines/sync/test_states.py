@@ -80,7 +80,7 @@ def test_a_kill_in_each_state_loses_and_repeats_nothing(pair):
 def test_a_first_copy_in_ranges_resumes_after_a_kill(each_pair, runner):
     pair = each_pair
     make_tables(pair, "small", 10)
-    make_tables(pair, "large", 5000, keyless=True)
+    make_tables(pair, "large", 5000)
     pair.target.sql(f"{GATE}; alter table large add check (id not between 4000 and 4100 or gate(9))")
     pair.publish()
 
@@ -90,10 +90,11 @@ def test_a_first_copy_in_ranges_resumes_after_a_kill(each_pair, runner):
             run.wait_for(waiting)
             wait_ready(pair, run, "small")
             assert 0 < pair.target.count("large") < 4900
-            run.kill()
-        pair.walbeam.sync("--runner", runner, program=SMALL_RANGES)
+            kill_at_gate(pair, run, waiting)
+        log = pair.walbeam.sync("--runner", runner, program=SMALL_RANGES).stderr
     pair.walbeam.sync()
 
+    assert "Resuming the copy of public.large" in log and "again" not in log
     pair.assert_equal()
     assert pair.source.slots() == [pair.name]
 

@@ -1,7 +1,7 @@
 """Copies ranges of tables from a snapshot of the publisher, COPY to COPY.
 
 Each range commits on its own, together with a record of its xid. So a task that runs twice skips what is done, and a
-new attempt can remove exactly the rows that an unfinished one wrote.
+new attempt can go on from an unfinished one (see `resume`), or remove exactly the rows that it wrote.
 """
 
 from __future__ import annotations
@@ -11,18 +11,20 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 
 import psycopg
 
 from walbeam.errors import RefusedError, TransientError
 from walbeam.io.copy.locks import LOCK_TIMEOUT, column_types, lock_source, lock_target
+from walbeam.io.copy.refresh import CannotResume, Refresh, Refresher
 from walbeam.io.postgres.catalog import TargetTable
 from walbeam.io.postgres.connections import Connection, Interrupted, connect, literal, quote
 from walbeam.io.postgres.transport import open_transport, take_notice
 from walbeam.io.postgres.types import copies_in_binary
 from walbeam.io.source.publications import PublishedTable, row_filter
 from walbeam.io.source.slots import Snapshot
-from walbeam.io.state.copy_progress import CopyProgress
+from walbeam.io.state.copy_progress import REFRESH, CopyProgress, Shape
 from walbeam.io.state.lease import connect_writer
 from walbeam.io.state.store import Store
 from walbeam.options import Subscription
@@ -38,11 +40,14 @@ class TableCopy:
     table: PublishedTable
     attempt: int
     target_sql: str
+    target_only_sql: str  # for a FROM clause
     binary: bool  # is allowed; each range uses it only if the columns' types then fit
     pages: int  # of its largest partition
     ranges: int
     expected_rows: int
     left_out: tuple[int, ...] = ()  # partitions whose rows are not copied
+    shape: Shape | None = None  # what must stay as it is for the copy to resume; None if it never can
+    refresh: Refresh | None = None  # if it resumes
 
 
 @dataclass(frozen=True)
@@ -77,10 +82,11 @@ def count_ranges(pages: Iterable[int]) -> int:
     return min(MAX_RANGES, max(1, round(sum(pages) / RANGE_PAGES)))
 
 
-def in_range(number: int, ranges: int, pages: int) -> str:
-    """An SQL condition. The last range has no end, so `pages` need not be exact."""
+def in_range(number: int, ranges: int, pages: int, through: int | None = None) -> str:
+    """An SQL condition for one range, or for all up to `through`. The last has no end, so `pages` need not be exact."""
+    last = number if through is None else through
     bounds = [f"ctid >= '({pages * number // ranges},0)'"] if number > 0 else []
-    bounds += [f"ctid < '({pages * (number + 1) // ranges},0)'"] if number < ranges - 1 else []
+    bounds += [f"ctid < '({pages * (last + 1) // ranges},0)'"] if last < ranges - 1 else []
     return " AND ".join(bounds) or "true"
 
 
@@ -92,11 +98,12 @@ def plan_copy(
     pages = [sizes[leaf][0] for leaf in table.all_leaves]
     # Triggers may depend on the order of the rows, and what they write elsewhere could not be undone. The rows of a
     # foreign table have no place that stays the same from one query to the next.
-    ranges = 1 if target.reacts or table.foreign_leaves else count_ranges(pages)
+    ranges = 1 if target.reacts or table.foreign_leaves or to_foreign else count_ranges(pages)
     rows = sum(sizes[leaf][1] for leaf in table.all_leaves)
     # If both sides keep rows on another server, copying them would add them there a second time.
     left_out = table.foreign_leaves if to_foreign else ()
-    return TableCopy(table, attempt, target.sql, bool(table.columns), max(pages, default=0), ranges, rows, left_out)
+    binary, longest = bool(table.columns), max(pages, default=0)
+    return TableCopy(table, attempt, target.sql, target.only_sql, binary, longest, ranges, rows, left_out)
 
 
 class RangeCopier:
@@ -124,6 +131,8 @@ class RangeCopier:
                 except (psycopg.Error, RefusedError, TransientError) as error:
                     if target.closed or isinstance(error, Interrupted):
                         raise
+                    if isinstance(error, CannotResume):
+                        CopyProgress(target, self._name, copy.table.oid, copy.attempt).forget_layout()
                     Store(target, self._name).fail_copy(copy.table.oid, copy.attempt, error)
                     self._leave_source()
         return rows
@@ -143,21 +152,34 @@ class RangeCopier:
             self._source = None
 
     def _copy_table(self, copy: TableCopy, target: Connection) -> int:
-        rows, condition = 0, None
+        rows, condition, lsn = 0, None, self._job.snapshot.lsn
         progress = CopyProgress(target, self._name, copy.table.oid, copy.attempt)
-        for number in range(copy.ranges):
+        for number in [REFRESH] * bool(copy.refresh) + [*range(copy.ranges)]:
             with target.transaction():
                 if not progress.claim(number):
                     continue
                 condition = condition or self._lock(copy)
-                count = self._copy_range(copy, number, condition, target)
+                if number == REFRESH:
+                    count = self._refresh(copy, progress, condition, target)
+                else:
+                    count = self._copy_range(copy, number, condition, target)
                 if not progress.record(number, count, copy.ranges):
                     raise psycopg.Rollback
-                target.run("SELECT pg_replication_origin_xact_setup($1, now())", format_lsn(self._job.snapshot.lsn))
+                if number == REFRESH:
+                    progress.adopt_ranges(lsn, copy.shape)
+                target.run("SELECT pg_replication_origin_xact_setup($1, now())", format_lsn(lsn))
                 rows += count
         if condition:
             self._enter_source().run("ROLLBACK TO unlocked")
         return rows
+
+    def _refresh(self, copy: TableCopy, progress: CopyProgress, condition: str, target: Connection) -> int:
+        assert copy.refresh
+        lock_target(target, copy.target_sql)
+        copy_rows = partial(self._copy_rows, copy, target=target)
+        refresher = Refresher(copy.table, self._enter_source(), target, copy.target_only_sql, progress, copy_rows)
+        spans = [in_range(first, copy.ranges, copy.pages, last) for first, last in copy.refresh.spans()]
+        return refresher.run(copy.refresh, condition, spans)
 
     def _lock(self, copy: TableCopy) -> str:
         """Lock the publisher's table until this worker is done with it, and give the condition for its rows."""

@@ -48,6 +48,8 @@ class PublishedTable:
     # A query on the table reads these partitions too, but the publisher sends none of their changes.
     unlogged_leaves: tuple[int, ...] = ()
     foreign_leaves: tuple[int, ...] = ()
+    sends_all_changes: bool = False  # each publication that has it publishes inserts, updates and deletes
+    publication_versions: tuple[str, ...] = ()  # changes when one of those publications' options does
 
     @property
     def all_leaves(self) -> tuple[int, ...]:
@@ -92,6 +94,8 @@ class _Offer(NamedTuple):
     filter: int | None
     column_numbers: list[int] | None
     generated: bool
+    all_changes: bool
+    publication_version: str
 
 
 def find_publications(connection: Connection, wanted: Iterable[str]) -> list[str]:
@@ -200,7 +204,7 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
     found = connection.rows(
         f"""SELECT oid, puballtables, pubviaroot, {generated}, {namespaces if version >= 150000 else "NULL"}, ARRAY(
                 SELECT json_build_array(prrelid::int8, oid::int8, {details}) FROM pg_publication_rel
-                WHERE prpubid = p.oid)
+                WHERE prpubid = p.oid), pubinsert AND pubupdate AND pubdelete, concat(oid, ':', xmin)
             FROM pg_publication p WHERE pubname = $1""",
         name,
     )
@@ -208,7 +212,7 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
         raise PrerequisiteError(
             f"The publication {name} has been dropped, and its changes are no longer sent. {START_OVER}"
         )
-    publication, all_tables, via_root, sends_generated, schema_entries, table_entries = found[0]
+    publication, all_tables, via_root, sends_generated, schema_entries, table_entries, *terms = found[0]
     listed = {relid: entry for relid, *entry in table_entries}
     schemas = dict(schema_entries or ())
 
@@ -232,7 +236,7 @@ def _offers(connection: Connection, name: str, classes: dict[int, _Class]) -> It
         membership = sorted({*own, *(reason for reasons_above in inherited for reason in reasons_above)})
         if membership and (via_root or not relation.partitioned):
             entry, filtered, numbers = (oid in listed and not broad_reasons(oid) and listed[oid]) or (0, False, None)
-            yield oid, _Offer(membership, entry if filtered else None, numbers, sends_generated)
+            yield oid, _Offer(membership, entry if filtered else None, numbers, sends_generated, *terms)
 
 
 def _combine(
@@ -275,4 +279,6 @@ def _combine(
         relatives=frozenset(relatives),
         unlogged_leaves=tuple(leaf for leaf in leaves if not (classes[leaf].logged or classes[leaf].foreign)),
         foreign_leaves=tuple(leaf for leaf in leaves if classes[leaf].foreign),
+        sends_all_changes=all(offer.all_changes for offer in offers),
+        publication_versions=tuple(sorted(offer.publication_version for offer in offers)),
     )

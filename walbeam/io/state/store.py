@@ -31,6 +31,7 @@ ADD_COUNTS = """
     ON CONFLICT (subscription, name) DO UPDATE SET value = counters.value + excluded.value"""
 _UNLINKED_TABLES = ("conflicts", "prepared", "outbox", "outbox_files")  # no foreign key takes their rows along
 _TABLES = ("ranges", "deferred", "tables", "progress", "counters", *_UNLINKED_TABLES, "subscriptions", "format")
+_STATISTICS_DEPTH = -1  # in walbeam.deferred, so that ANALYZE comes after all other steps
 Record = TypeVar("Record")
 
 
@@ -115,6 +116,14 @@ class DeferredStep:
     depth: int
     tables: list[int]
     error: str | None
+
+    @property
+    def is_index(self) -> bool:
+        return self.depth > 0
+
+    @property
+    def is_statistics(self) -> bool:
+        return self.depth == _STATISTICS_DEPTH
 
 
 def sync_slot_name(name: str) -> str:
@@ -312,16 +321,6 @@ class Store:
         )
         return bool(self.connection.rows(query, self.name, oid, attempt))
 
-    def start_copies(self, lsn: int, copies: list[tuple[int, int, int]]) -> None:
-        """Each copy is a table's OID, its attempt and its expected rows. An attempt that is void stays so."""
-        self.connection.run(
-            """UPDATE walbeam.tables t SET state = 'copying', start_lsn = $2, copied_rows = 0,
-                   expected_rows = (c->2)::int8
-               FROM jsonb_array_elements($3) c
-               WHERE subscription = $1 AND source_oid = (c->>0)::oid AND attempt = (c->1)::int8""",
-            *(self.name, format_lsn(lsn), Jsonb(copies)),
-        )
-
     def fail_copy(self, oid: int, attempt: int, error: BaseException) -> None:
         """Void an attempt, with its cause, unless it is void or complete already."""
         self.connection.run(
@@ -355,8 +354,27 @@ class Store:
             *(self.name, Jsonb(list(steps))),
         )
 
+    def defer_statistics(self, tables_by_name: Mapping[str, Iterable[int]]) -> None:
+        """Have each table, given by its quoted name, analyzed once the published tables that fill it are ready."""
+        waiting = {f"ANALYZE {name};": (name, set(tables)) for name, tables in tables_by_name.items()}
+        query = (
+            "DELETE FROM walbeam.deferred WHERE subscription = $1 AND statement = ANY ($2) RETURNING statement, tables"
+        )
+        with self.connection.transaction():
+            for statement, tables in self.connection.rows(query, self.name, list(waiting)):
+                waiting[statement][1].update(tables)
+            self.defer(
+                {
+                    "label": f"statistics of {name}",
+                    "statement": sql,
+                    "depth": _STATISTICS_DEPTH,
+                    "tables": sorted(tables),
+                }
+                for sql, (name, tables) in waiting.items()
+            )
+
     def deferred_steps(self) -> list[DeferredStep]:
-        """What `--copy-schema` has yet to build, in an order that works."""
+        """What is yet to be built after the copies, in an order that works."""
         return self._records(
             DeferredStep, "SELECT * FROM walbeam.deferred WHERE subscription = $1 ORDER BY depth DESC, id"
         )
@@ -364,6 +382,10 @@ class Store:
     def finish_step(self, step_id: int) -> bool:
         """Tell whether it was still to do."""
         return bool(self.connection.run("DELETE FROM walbeam.deferred WHERE id = $1", step_id))
+
+    def shorten_step(self, step_id: int, rest: str) -> bool:
+        """Leave only the `rest` of its statements to do. Tell whether it was still to do."""
+        return bool(self.connection.run("UPDATE walbeam.deferred SET statement = $2 WHERE id = $1", step_id, rest))
 
     def fail_step(self, step_id: int, error: BaseException) -> None:
         self.connection.run("UPDATE walbeam.deferred SET error = $2 WHERE id = $1", step_id, describe(error))

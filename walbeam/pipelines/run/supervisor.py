@@ -103,7 +103,7 @@ class Supervisor:
         if due and main_stream.follower:
             handover.keep_log()
         copies.start(due, main_stream.position if due else 0)
-        syncing = bool(copies.in_flight) or any(row.state in BEHIND for row in unsettled)
+        syncing = bool(copies.floors) or any(row.state in BEHIND for row in unsettled)
         pause_lsn = self._pause.requested()
         # Whoever asks for a pause is waiting, and should not have to sit out a failed main stream's backoff.
         is_due = main_stream.is_due() or bool(pause_lsn and not self._pause.answered and not main_stream.follower)

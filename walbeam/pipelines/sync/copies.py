@@ -11,13 +11,17 @@ import psycopg
 
 from walbeam.errors import PrerequisiteError, RefusedError, TransientError, WalbeamError
 from walbeam.io.postgres.connections import is_transient
+from walbeam.io.source import slots
 from walbeam.io.source.slots import Export
+from walbeam.io.state.copy_progress import standings
 from walbeam.io.state.lease import end_sessions
-from walbeam.io.state.store import UNCOPIED, StoredTable
+from walbeam.io.state.store import UNCOPIED, StoredTable, TableState, sync_slot_name
 from walbeam.pipelines.context import Context, log_retry, retry_delay
 from walbeam.pipelines.sync.copy_round import CopyRound
 
 log = logging.getLogger(__name__)
+# The publisher keeps its log so that a failed copy can resume, but not for ever. These take about ten minutes.
+_MOST_FRUITLESS_ATTEMPTS = 25
 
 
 class Retries:
@@ -50,6 +54,14 @@ class Copies:
         self._context = context
         self._export = export
         self._rounds: list[CopyRound] = []
+        self._resuming_from: list[int] = []
+        self._failures: Counter[int] = Counter()
+        self._furthest: dict[int, tuple[int, int]] = {}  # a table's most finished ranges, and its failures until then
+
+    @property
+    def floors(self) -> list[int]:
+        """The positions from which the copies will need the publisher's log, to catch up or to resume."""
+        return [*self._resuming_from, *(copy_round.floor for copy_round in self.in_flight.values())]
 
     def attend(self, unsettled: list[StoredTable]) -> None:
         """Note which copies have ended. `unsettled` must have been read after `collect`."""
@@ -69,6 +81,7 @@ class Copies:
                     row.label,
                     row.copied_rows,
                 )
+        self._resuming_from = self._find_resumable([row for row in unsettled if row.state == TableState.COPYING])
 
     def collect(self) -> None:
         """Record a failure for each table that an ended round has left undone."""
@@ -108,6 +121,26 @@ class Copies:
         for copy_round in self._rounds:
             copy_round.join(timeout=2)
 
+    def _find_resumable(self, copying: list[StoredTable]) -> list[int]:
+        """Give the position of each unfinished copy for which the publisher's log is worth keeping."""
+        context = self._context
+        unfinished = standings(context.store.connection, context.stored.name) if copying else {}
+        # Starting again keeps the mark, or a table that always fails at one row would hold the log for ever.
+        self._furthest = {row.source_oid: self._furthest.get(row.source_oid, (0, 0)) for row in copying}
+        # A switch of publications waits until the sync slot is gone, and an invalid slot must make way for a new one.
+        if not unfinished or context.stored.next_publications:
+            return []
+        if (slot := slots.find_slot(context.source, sync_slot_name(context.stored.name))) and slot.invalidated:
+            return []
+        positions = []
+        for row in copying:
+            if standing := unfinished.get(row.source_oid):
+                if standing.finished_ranges > self._furthest[row.source_oid][0]:
+                    self._furthest[row.source_oid] = standing.finished_ranges, self._failures[row.source_oid]
+                if self._failures[row.source_oid] - self._furthest[row.source_oid][1] < _MOST_FRUITLESS_ATTEMPTS:
+                    positions.append(standing.lsn)
+        return positions
+
     def _free_workers(self) -> int:
         ranges_left: Counter[CopyRound] = Counter()
         for oid, copy_round in self.in_flight.items():
@@ -119,6 +152,7 @@ class Copies:
         kind = {0: TransientError, 1: WalbeamError, 2: PrerequisiteError}.get(row.error_status or 0, RefusedError)
         error = kind(f"The copy of {row.label} failed: {(row.error or '').rstrip('.')}.")
         self._context.store.count("sync_error")
+        self._failures[row.source_oid] += 1
         if self._context.options.stops_on_error and not is_transient(error):
             self.fatal = self.fatal or error
         else:

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import psycopg
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.io.copy import clearing, ranges
-from walbeam.io.copy.ranges import CopyJob
+from walbeam.io.copy.ranges import CopyJob, TableCopy
+from walbeam.io.copy.resume import Resumer
+from walbeam.io.copy.statistics import tables_to_analyze
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.postgres.connections import Connection, connect
 from walbeam.io.schema.definitions import create_tables
 from walbeam.io.source import slots
 from walbeam.io.source.publications import base_types, published_tables
 from walbeam.io.source.slots import Export, Snapshot
-from walbeam.io.state.copy_progress import CopyProgress, unfinished_copies
+from walbeam.io.state.copy_progress import CopyProgress, Start, start_copies, unfinished_copies
 from walbeam.io.state.lease import connect_writer
 from walbeam.io.state.store import Store, StoredTable, TableState
 from walbeam.pipelines.context import Context
@@ -38,6 +40,15 @@ def _refuse_repetition(
             f"it was published through {root.label} before, so the copy would repeat its rows. Empty it on the target, "
             f"or run `{resync_command([row.label])}`"
         )
+
+
+@contextmanager
+def _failing_alone(store: Store, row: StoredTable) -> Iterator[None]:
+    """An error voids this table's attempt, and the other tables go on."""
+    try:
+        yield
+    except (WalbeamError, psycopg.Error) as error:
+        store.fail_copy(row.source_oid, row.attempt, error)
 
 
 class CopyRound:
@@ -92,6 +103,34 @@ class CopyRound:
     def _prepare(self, source: Connection, store: Store, snapshot: Snapshot) -> CopyJob:
         context = self._context
         ranges.enter_snapshot(source, snapshot.name)
+        resumer = Resumer(context.subscription, context.stored, source, store, snapshot.lsn)
+        plans = self._plan(source, store, resumer)
+        unfinished = unfinished_copies(store.connection, store.name)
+        interrupted = [(copy, target) for row, copy, target in plans if row.source_oid in unfinished and not row.resync]
+        resumed = resumer.resume(interrupted, self.stop)
+        former_roots = {leaf: root for root in store.tables() for leaf in root.partitions}
+        copies: list[TableCopy] = []
+        filled: dict[int, TargetTable] = {}
+        for row, copy, target in plans:
+            with _failing_alone(store, row):
+                if row.source_oid not in resumed:
+                    if row.resync or row.source_oid in unfinished:
+                        self._clear(row, target)
+                    if not row.resync:
+                        _refuse_repetition(store.connection, row, target, map(former_roots.get, copy.table.leaves))
+                copies.append(resumed.get(row.source_oid, copy))
+                filled |= {row.source_oid: target} if copy.pages or copy.table.foreign_leaves else {}
+        store.defer_statistics(tables_to_analyze(store.connection, filled))
+        starts = (Start(c.table.oid, c.attempt, c.expected_rows, c.pages, c.ranges, c.shape) for c in copies)
+        start_copies(store.connection, store.name, snapshot.lsn, starts)
+        copies.sort(key=lambda copy: copy.pages)
+        return CopyJob(context.subscription, snapshot, copies, base_types(source), base_types(store.connection))
+
+    def _plan(
+        self, source: Connection, store: Store, resumer: Resumer
+    ) -> list[tuple[StoredTable, TableCopy, TargetTable]]:
+        """Plan each table's copy as if it started from nothing, and create the tables that the target lacks."""
+        context = self._context
         published = {table.oid: table for table in published_tables(source, context.stored.publications)}
         sizes = ranges.measure(source, (published[oid] for oid in self.attempts if oid in published))
         names = [context.rename(TableName(row.schema_name, row.table_name)) for row in self._tables]
@@ -102,32 +141,22 @@ class CopyRound:
             missing = [t for t, name in wanted if t and name not in targets and name == (t.schema, t.name)]
             uncreated = create_tables(context.subscription, store, missing, list(published.values()), self.stop)
             targets = describe_tables(store.connection, names) if missing else targets
-        unfinished = unfinished_copies(store.connection, store.name)
         foreign = {oid for (oid,) in store.connection.rows("SELECT ftrelid FROM pg_foreign_table")}
-        former_roots = {leaf: root for root in store.tables() for leaf in root.partitions}
-        copies = []
+        plans = []
         for row, name in zip(self._tables, names, strict=True):
-            oid = row.source_oid
-            try:
-                table = published.get(oid)
+            with _failing_alone(store, row):
+                table, target = published.get(row.source_oid), targets.get(name)
                 if table is None or table.gap_since(row):
                     raise TransientError("its publication has just changed")
-                if name not in targets:
-                    raise uncreated.get(oid) or missing_table(name)
-                to_foreign = not foreign.isdisjoint(targets[name].family)
-                planned = ranges.plan_copy(table, row.attempt, targets[name], sizes, to_foreign)
+                if target is None:
+                    raise uncreated.get(row.source_oid) or missing_table(name)
                 if table.all_leaves != table.leaves:
                     log.warning("%s has unlogged or foreign partitions, whose changes are never sent.", table.label)
-                if row.resync or oid in unfinished:
-                    self._clear(row, targets[name])
-                if not row.resync:
-                    _refuse_repetition(store.connection, row, targets[name], map(former_roots.get, table.leaves))
-                copies.append(replace(planned, binary=False) if context.rewrite else planned)
-            except (WalbeamError, psycopg.Error) as error:
-                store.fail_copy(oid, row.attempt, error)
-        store.start_copies(snapshot.lsn, [(c.table.oid, c.attempt, c.expected_rows) for c in copies])
-        copies.sort(key=lambda planned: planned.pages)
-        return CopyJob(context.subscription, snapshot, copies, base_types(source), base_types(store.connection))
+                copy = ranges.plan_copy(table, row.attempt, target, sizes, not foreign.isdisjoint(target.family))
+                # A step may alter keys, and a change log promises the rows of one snapshot. So neither can resume.
+                shape = None if context.rewrite else resumer.shape_of(copy, target)
+                plans.append((row, replace(copy, binary=copy.binary and not context.rewrite, shape=shape), target))
+        return plans
 
     def _clear(self, row: StoredTable, target: TargetTable) -> None:
         subscription = self._context.subscription
@@ -138,9 +167,9 @@ class CopyRound:
             store = Store(writer, subscription.name)
             progress = CopyProgress(writer, subscription.name, row.source_oid, row.attempt)
             if row.resync:
-                clearing.empty_table(writer, target, progress)
+                clearing.empty_table(store, target, progress)
                 store.update_tables([row.source_oid], resync=False, state=TableState.COPYING)
             else:
-                clearing.remove_unfinished_copy(writer, target, progress)
+                clearing.remove_unfinished_copy(store, target, progress)
             if not store.hold_attempt(row.source_oid, row.attempt):
                 raise TransientError("a later copy has taken over")  # and the rows may be that one's

@@ -70,7 +70,7 @@ class Handover:
             self._attend_catch_up(self.follower, unsettled)
         elif due := self._gather(free, more_to_come=bool(self._copies.in_flight or held)):
             self._begin(due, unsettled)
-        elif self._has_slot and not behind and not self._copies.in_flight:
+        elif self._has_slot and not behind and not self._copies.floors:
             slots.drop_slot(self._context.source, self._slot)
             self._has_slot = False
 
@@ -115,8 +115,7 @@ class Handover:
         self._laps += 1
         ours = {row.source_oid for row in self._tables}
         others = [row.start_lsn or 0 for row in unsettled if row.state in BEHIND and row.source_oid not in ours]
-        copying = [copy_round.floor for copy_round in self._copies.in_flight.values()]
-        follower.stream.confirm_limit = min([self._goal, *others, *copying])  # they need the slot later
+        follower.stream.confirm_limit = min([self._goal, *others, *self._copies.floors])  # they need the slot later
         follower.stream.halt_at(self._goal, final)
 
     def _attend_catch_up(self, follower: Follower, unsettled: list[StoredTable]) -> None:
