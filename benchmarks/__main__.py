@@ -13,7 +13,7 @@ import psycopg
 
 from benchmarks import methods
 from benchmarks.bench import PUBLISHER_SETTINGS, SETTINGS, Bench
-from benchmarks.model import FLOORS, NATIVE, SPARK, WALBEAM, BenchmarkError, Figures, Variant, Workload
+from benchmarks.model import FLOORS, SPARK, WALBEAM, BenchmarkError, Figures, Variant, Workload
 from benchmarks.report import Report
 from benchmarks.results import Results
 from benchmarks.workloads import catalog
@@ -56,7 +56,7 @@ def chosen_variants(workload: Workload, only: tuple[str, ...], without: tuple[st
     if only:
         return [variant for variant in variants if variant.name in only]
     if quick and WALBEAM in variants:
-        return [variant for variant in variants if variant in (NATIVE, WALBEAM)]
+        return [variant for variant in variants if variant in (workload.peer, WALBEAM)]
     return variants
 
 

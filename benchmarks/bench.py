@@ -19,6 +19,11 @@ PATIENCE = 150  # seconds; a subscriber that takes longer has failed
 SETTINGS = {"shared_buffers": "512MB", "max_wal_size": "16GB", "checkpoint_timeout": "1h"}
 PUBLISHER_SETTINGS = {**SETTINGS, "autovacuum": "off", "log_connections": "on", "log_line_prefix": "%n "}
 
+_DEFINITIONS = """
+    select indexdef from pg_indexes where schemaname = 'public'
+    union all select conname || ' ' || pg_get_constraintdef(oid) from pg_constraint
+    where connamespace = 'public'::regnamespace"""
+
 Digest = dict[str, list[tuple[int, int]]]
 
 
@@ -40,7 +45,7 @@ class Bench(ExitStack):
         self._source_port = self._port(publisher, workload.source_round_trip)
         self._target_port = self._port(target_server, workload.target_round_trip)
 
-    def create(self, rows_on_target: bool, sentinel: bool) -> None:
+    def create(self, rows_on_target: bool, sentinel: bool, tables_on_target: bool = True) -> None:
         """Fill the source, and the template that every target starts from."""
         self.source = Database(self.publisher, NAME)
         self.callback(self.source.drop)
@@ -49,12 +54,13 @@ class Bench(ExitStack):
         workload = self.workload
         schema = workload.schema + ("; create table sentinel (id int primary key)" if sentinel else "")
 
-        def fill(database: Database, rows: str, own: str) -> None:
+        def fill(database: Database, schema: str, rows: str, own: str) -> None:
             database.each(schema, own, rows, "vacuum (freeze, analyze)" if rows else "")
 
         with ThreadPoolExecutor() as threads:
-            filling = threads.submit(fill, self.template, workload.rows if rows_on_target else "", workload.target_only)
-            fill(self.source, workload.rows, workload.source_only)
+            on_target = (schema if tables_on_target else "", workload.rows if rows_on_target else "")
+            filling = threads.submit(fill, self.template, *on_target, workload.target_only)
+            fill(self.source, schema, workload.rows, workload.source_only)
             filling.result()
         self.source.sql(f"create publication {NAME} for all tables")
 
@@ -87,6 +93,10 @@ class Bench(ExitStack):
         found = digest(target)
         if differing := [table for table in self.expected if found.get(table) != self.expected[table]]:
             raise BenchmarkError(f"the target differs from the publisher in {', '.join(differing)}")
+
+    def compare_indexes_and_constraints(self, target: Database) -> None:
+        if lacking := set(self.source.column(_DEFINITIONS)) - set(target.column(_DEFINITIONS)):
+            raise BenchmarkError(f"the target lacks {', '.join(sorted(lacking))}")
 
     def source_dsn(self) -> str:
         return self.source.dsn_with(port=self._source_port)

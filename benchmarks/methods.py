@@ -11,8 +11,9 @@ from contextlib import ExitStack, closing, suppress
 from psycopg.errors import UndefinedTable
 
 from benchmarks.bench import KEPT_SLOT, NAME, PATIENCE, Bench, FirstConnection, digest
+from benchmarks.dump import dump_and_restore
 from benchmarks.floors import measure_floors
-from benchmarks.model import CHANGE_LOG, FLOORS, NATIVE, WALBEAM, Figures, Method, Variant
+from benchmarks.model import CHANGE_LOG, DUMP, FLOORS, NATIVE, WALBEAM, Figures, Method, Variant
 from benchmarks.subscribers import Process, Subscriber, subscriber_for
 from tests.support import Database, wait_for
 
@@ -24,7 +25,9 @@ IDLE_SECONDS = 5
 def prepare(bench: Bench, variants: list[Variant]) -> None:
     """Do what all runs of a workload share."""
     method = bench.workload.method
-    bench.create(rows_on_target=method is not Method.COPY, sentinel=method not in (Method.COPY, Method.VERIFY))
+    copies = method in (Method.COPY, Method.WHOLE_DATABASE)
+    sentinel = not copies and method is not Method.VERIFY
+    bench.create(rows_on_target=not copies, sentinel=sentinel, tables_on_target=method is not Method.WHOLE_DATABASE)
     if method in (Method.BACKLOG, Method.VERIFY):
         if set(variants) <= {NATIVE, FLOORS}:
             bench.source.sql("select pg_create_logical_replication_slot(%s, 'pgoutput')", [NAME])
@@ -49,6 +52,8 @@ def measure(bench: Bench, variant: Variant) -> Figures:
         target = bench.new_target(run)
         if variant == FLOORS:
             return measure_floors(bench, target)
+        if method is Method.WHOLE_DATABASE:
+            return _whole_database(bench, variant, target)
         subscriber = run.enter_context(closing(subscriber_for(variant, bench, target)))
         if method is Method.BACKLOG:
             bench.rewind()
@@ -110,6 +115,18 @@ def _catch_up(
     if subscriber.counts_start_up:
         connected = launched
     return {"seconds": finished - connected, "startup": connected - launched, **_spent(before, subscriber.usage())}
+
+
+def _whole_database(bench: Bench, variant: Variant, target: Database) -> Figures:
+    """From an empty database to all rows, indexes and foreign keys."""
+    if variant == DUMP:
+        figures = dump_and_restore(bench, target)
+    else:
+        with closing(Process(bench, target, variant)) as process:
+            figures = _catch_up(bench, process, _asks(target, process.BUILT))
+    bench.compare(target)
+    bench.compare_indexes_and_constraints(target)
+    return figures
 
 
 def _verify(bench: Bench, process: Process) -> Figures:

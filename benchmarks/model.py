@@ -32,6 +32,7 @@ class Variant:
 
 
 NATIVE = Variant("native", "Native")
+DUMP = Variant("dump", "`pg_dump` and `pg_restore`")
 WALBEAM = Variant("walbeam", "walbeam")
 LAUNCH = Variant("launch", "walbeam, from its launch", program=MODULE)
 SPARK = Variant("spark", "Spark", ("--runner", "spark"))
@@ -45,6 +46,7 @@ FLOORS = Variant("floors", "Floors")  # not a subscriber: each server's share of
 class Method(Enum):
     BACKLOG = auto()
     COPY = auto()
+    WHOLE_DATABASE = auto()
     LARGE_COMMIT = auto()
     SMALL_COMMITS = auto()
     IDLE = auto()
@@ -61,7 +63,7 @@ class Workload:
     load: Sequence[str] = ()
     changes: int = 0  # row changes in the load, or rows to copy or compare
     method: Method = Method.BACKLOG
-    goal: float | None = None  # native's time divided by walbeam's
+    goal: float | None = None  # the peer's time divided by walbeam's
     in_mean: bool = False
     variants: tuple[Variant, ...] = (NATIVE, WALBEAM, LAUNCH)
     source_only: str = ""
@@ -70,3 +72,8 @@ class Workload:
     native_options: Mapping[str, str] = field(default_factory=dict)
     source_round_trip: float = 0.0  # seconds added by a proxy
     target_round_trip: float = 0.0
+
+    @property
+    def peer(self) -> Variant:
+        """What walbeam is compared with."""
+        return DUMP if DUMP in self.variants else NATIVE

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchmarks.model import FLOORS, LAUNCH, NATIVE, SPARK, WALBEAM, Method, Workload
+from benchmarks.model import DUMP, FLOORS, LAUNCH, NATIVE, SPARK, WALBEAM, Method, Workload
 from benchmarks.results import Results
 from benchmarks.workloads import catalog
 
@@ -53,6 +53,7 @@ class Report:
             small_commits=self._small_commits(),
             wide=self._ratios(self._group("wide")),
             sync=self._ratios(self._group("sync")),
+            whole_database=self._ratios(self._using(Method.WHOLE_DATABASE)),
             options=self._options(),
             spark=self._spark(),
             idle=self._idle(),
@@ -91,16 +92,17 @@ class Report:
         rows = [
             [
                 workload.title,
-                self._seconds(workload, NATIVE.name),
+                self._seconds(workload, workload.peer.name),
                 self._seconds(workload, WALBEAM.name),
                 *_verdict(self.results.ratio(workload), workload.goal),
-                _shown(self.results.ratio(workload, NATIVE.name, LAUNCH.name), "{:.2f}x"),
+                _shown(self.results.ratio(workload, fast=LAUNCH.name), "{:.2f}x"),
                 self._figure(workload, WALBEAM.name, "cpu"),
                 self._figure(workload, WALBEAM.name, "memory", "{:.0f}"),
             ]
             for workload in workloads
         ]
-        header = ["Workload", "Native, s", "walbeam, s", "Ratio", "Goal", "Ratio from launch", "CPU, s", "Peak MB"]
+        peer = f"{workloads[0].peer.title}, s"
+        header = ["Workload", peer, "walbeam, s", "Ratio", "Goal", "Ratio from launch", "CPU, s", "Peak MB"]
         return _table(header, [*rows, *more])
 
     def _floors(self) -> str:
@@ -129,7 +131,7 @@ class Report:
             ]
             for workload in self.workloads
             for variant in workload.variants
-            if variant not in (NATIVE, WALBEAM, LAUNCH, SPARK, FLOORS)
+            if variant not in (NATIVE, DUMP, WALBEAM, LAUNCH, SPARK, FLOORS)
         ]
         return _table(["Run", "Seconds", "Time against the baseline", "CPU, s", "Peak MB"], rows)
 
@@ -165,7 +167,8 @@ class Report:
     def chart(self, file: Path) -> None:
         from matplotlib.figure import Figure  # slow to import, and a quick run needs no chart
 
-        shown = [(workload, ratio) for workload in self.workloads if (ratio := self.results.ratio(workload))]
+        against_native = (workload for workload in self.workloads if workload.peer == NATIVE)
+        shown = [(workload, ratio) for workload in against_native if (ratio := self.results.ratio(workload))]
         figure = Figure(figsize=(10, 1.3 + 0.28 * len(shown)), layout="constrained")
         axes = figure.subplots()
         axes.set_xscale("log", base=2)

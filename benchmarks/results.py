@@ -54,6 +54,6 @@ class Results:
         values = [run[figure] for run in self.runs(workload, variant) if figure in run]
         return statistics.median(values) if values else None
 
-    def ratio(self, workload: Workload, slow: str = "native", fast: str = "walbeam") -> float | None:
-        times = self.median(workload, slow), self.median(workload, fast)
+    def ratio(self, workload: Workload, slow: str | None = None, fast: str = "walbeam") -> float | None:
+        times = self.median(workload, slow or workload.peer.name), self.median(workload, fast)
         return times[0] / times[1] if all(times) else None

@@ -13,6 +13,7 @@ from psycopg import sql
 from benchmarks.bench import NAME, PATIENCE, Bench
 from benchmarks.model import LAUNCH, NATIVE, BenchmarkError, Figures, Variant
 from tests.support import Database, Walbeam
+from walbeam.demo.servers import find_programs
 
 
 class Native:
@@ -57,6 +58,8 @@ class Process:
     """walbeam, run as a user runs it."""
 
     COPIED = "select bool_and(state in ('synced', 'ready')) from walbeam.tables"
+    # A step of depth -1 is an ANALYZE, which pg_restore does not run.
+    BUILT = f"select ({COPIED}) and not exists (select from walbeam.deferred where depth >= 0)"
 
     def __init__(self, bench: Bench, target: Database, variant: Variant) -> None:
         variables = {
@@ -64,6 +67,7 @@ class Process:
             "WALBEAM_TARGET": bench.target_dsn(target),
             "WALBEAM_PUBLICATION": NAME,
             "WALBEAM_NAME": NAME,
+            "WALBEAM_PG_BIN": str(find_programs().directory),
         }
         self._command = Walbeam(Path(tempfile.mkdtemp(dir=bench.scratch)), variables)
         self.counts_start_up = variant == LAUNCH

@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.model import (
     CHANGE_LOG,
+    DUMP,
     FLOORS,
     FOUR_WRITERS,
     LAUNCH,
@@ -293,8 +294,42 @@ def sync(n: Scaled) -> Iterator[Workload]:
     )
 
 
+def whole_database(n: Scaled) -> Iterator[Workload]:
+    customers, orders, lines = n(200_000), n(1_000_000), n(2_000_000)
+    schema = """
+        create table customers (id uuid, email text, name text, since timestamptz);
+        create table orders (id uuid, customer uuid, status text, total numeric(12,2), at timestamptz);
+        create table order_lines (id uuid, order_id uuid, product int, quantity int, note text);"""
+    rows = f"""
+        insert into customers select md5('c' || i)::uuid, md5('e' || i) || '@example.com', 'customer ' || i,
+            to_timestamp(1600000000 + i) from generate_series(1, {customers}) i;
+        insert into orders select md5('o' || i)::uuid, md5('c' || {scattered(customers)})::uuid, 'paid',
+            i % 100000 * 0.01, to_timestamp(1700000000 + i) from generate_series(1, {orders}) i;
+        insert into order_lines select md5('l' || i)::uuid, md5('o' || {scattered(orders)})::uuid, i % 5000, i % 7,
+            'line ' || i from generate_series(1, {lines}) i;
+        alter table customers add primary key (id), add unique (email);
+        alter table orders add primary key (id), add foreign key (customer) references customers;
+        alter table order_lines add primary key (id), add foreign key (order_id) references orders;
+        create index on orders (customer);
+        create index on order_lines (order_id);"""
+    count = customers + orders + lines
+    yield Workload(
+        "whole-database",
+        f"A database of {count:,} rows with random uuid keys, with its indexes and foreign keys",
+        "whole-database",
+        schema=schema,
+        rows=rows,
+        changes=count,
+        method=Method.WHOLE_DATABASE,
+        goal=1.2,
+        variants=(DUMP, WALBEAM, LAUNCH),
+        walbeam_options=("--copy-schema",),
+    )
+
+
 def catalog(scale: float) -> list[Workload]:
     def scaled(count: int) -> int:
         return max(2, round(count * scale))
 
-    return [workload for group in (headline, latency, shapes, circumstances, sync) for workload in group(scaled)]
+    groups = (headline, latency, shapes, circumstances, sync, whole_database)
+    return [workload for group in groups for workload in group(scaled)]
