@@ -22,6 +22,7 @@ from walbeam.io.postgres.catalog import TargetTable
 from walbeam.io.postgres.connections import Connection, Interrupted, connect, literal, quote
 from walbeam.io.postgres.transport import open_transport, take_notice
 from walbeam.io.postgres.types import copies_in_binary
+from walbeam.io.schema.extension_tables import remove_extension_rows
 from walbeam.io.source.publications import PublishedTable, row_filter
 from walbeam.io.source.slots import Snapshot
 from walbeam.io.state.copy_progress import REFRESH, CopyProgress, Shape
@@ -46,6 +47,7 @@ class TableCopy:
     ranges: int
     expected_rows: int
     left_out: tuple[int, ...] = ()  # partitions whose rows are not copied
+    of_extension: bool = False  # the target's extension has put rows in it
     shape: Shape | None = None  # what must stay as it is for the copy to resume; None if it never can
     refresh: Refresh | None = None  # if it resumes
 
@@ -188,6 +190,8 @@ class RangeCopier:
         return row_filter(source, copy.table) + "".join(f" AND tableoid <> {leaf:d}" for leaf in copy.left_out)
 
     def _copy_range(self, copy: TableCopy, number: int, condition: str, target: Connection) -> int:
+        if copy.of_extension:
+            remove_extension_rows(target, copy.target_sql)
         return self._copy_rows(copy, f"{condition} AND {in_range(number, copy.ranges, copy.pages)}", target)
 
     def _copy_rows(self, copy: TableCopy, condition: str, target: Connection) -> int:

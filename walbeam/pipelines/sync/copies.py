@@ -54,6 +54,9 @@ class Copies:
         self._context = context
         self._export = export
         self._rounds: list[CopyRound] = []
+        self._copied = 0  # tables, so far
+        self._copied_before: dict[int, int] = {}  # each table's latest attempt
+        self._refusals: dict[int, WalbeamError] = {}  # that end the process, unless another attempt may do better
         self._resuming_from: list[int] = []
         self._failures: Counter[int] = Counter()
         self._furthest: dict[int, tuple[int, int]] = {}  # a table's most finished ranges, and its failures until then
@@ -75,12 +78,15 @@ class Copies:
                 self._note_failure(row)
             elif row and row.state not in UNCOPIED:
                 self.retries.forget(oid)
+                self._copied += 1
                 log.log(
                     logging.INFO if len(copy_round.attempts) <= 20 else logging.DEBUG,
                     "Copied %s: %d rows.",
                     row.label,
                     row.copied_rows,
                 )
+        if not self.in_flight:
+            self._judge_refusals()
         self._resuming_from = self._find_resumable([row for row in unsettled if row.state == TableState.COPYING])
 
     def collect(self) -> None:
@@ -92,7 +98,7 @@ class Copies:
                 self._context.store.fail_copy(oid, copy_round.attempts[oid], error)
 
     def due(self, unsettled: list[StoredTable]) -> list[StoredTable]:
-        if self.fatal or not self._free_workers():
+        if self.fatal or self._refusals or not self._free_workers():
             return []
         waiting = (row for row in unsettled if row.state in UNCOPIED and row.source_oid not in self.in_flight)
         return [row for row in waiting if self.retries.is_due(row.source_oid)]
@@ -109,6 +115,7 @@ class Copies:
         log.info("Copying %s.", rows[0].label if len(rows) == 1 else f"{len(rows)} tables")
         self._rounds.append(CopyRound(self._context, rows, self._free_workers(), position, export))
         self.in_flight.update(dict.fromkeys(oids, self._rounds[-1]))
+        self._copied_before.update(dict.fromkeys(oids, self._copied))
 
     def close(self) -> None:
         self.start([], 0)
@@ -120,6 +127,15 @@ class Copies:
                 end_sessions(self._context.store.connection, self._context.stored.name)
         for copy_round in self._rounds:
             copy_round.join(timeout=2)
+
+    def _judge_refusals(self) -> None:
+        """A table may need another's rows, as for a CHECK. So it is tried again if any have arrived meanwhile."""
+        refusals, self._refusals = self._refusals, {}
+        if any(self._copied > self._copied_before[oid] for oid in refusals):
+            for error in refusals.values():
+                log.warning("%s Trying again, now that other tables have been copied.", error)
+        else:
+            self.fatal = self.fatal or next(iter(refusals.values()), None)
 
     def _find_resumable(self, copying: list[StoredTable]) -> list[int]:
         """Give the position of each unfinished copy for which the publisher's log is worth keeping."""
@@ -154,6 +170,6 @@ class Copies:
         self._context.store.count("sync_error")
         self._failures[row.source_oid] += 1
         if self._context.options.stops_on_error and not is_transient(error):
-            self.fatal = self.fatal or error
+            self._refusals[row.source_oid] = error
         else:
             log_retry(error, self.retries.note_failure(row.source_oid))

@@ -18,6 +18,7 @@ from walbeam.io.copy.statistics import tables_to_analyze
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.postgres.connections import Connection, connect
 from walbeam.io.schema.definitions import create_tables
+from walbeam.io.schema.extension_tables import extension_tables
 from walbeam.io.source import slots
 from walbeam.io.source.publications import base_types, published_tables
 from walbeam.io.source.slots import Export, Snapshot
@@ -123,7 +124,7 @@ class CopyRound:
         store.defer_statistics(tables_to_analyze(store.connection, filled))
         starts = (Start(c.table.oid, c.attempt, c.expected_rows, c.pages, c.ranges, c.shape) for c in copies)
         start_copies(store.connection, store.name, snapshot.lsn, starts)
-        copies.sort(key=lambda copy: copy.pages)
+        copies.sort(key=lambda copy: (not copy.of_extension, copy.pages))  # other tables may need an extension's rows
         return CopyJob(context.subscription, snapshot, copies, base_types(source), base_types(store.connection))
 
     def _plan(
@@ -142,6 +143,7 @@ class CopyRound:
             uncreated = create_tables(context.subscription, store, missing, list(published.values()), self.stop)
             targets = describe_tables(store.connection, names) if missing else targets
         foreign = {oid for (oid,) in store.connection.rows("SELECT ftrelid FROM pg_foreign_table")}
+        of_extensions = extension_tables(store.connection)
         plans = []
         for row, name in zip(self._tables, names, strict=True):
             with _failing_alone(store, row):
@@ -153,6 +155,8 @@ class CopyRound:
                 if table.all_leaves != table.leaves:
                     log.warning("%s has unlogged or foreign partitions, whose changes are never sent.", table.label)
                 copy = ranges.plan_copy(table, row.attempt, target, sizes, not foreign.isdisjoint(target.family))
+                if target.oid in of_extensions:  # its rows are replaced in one transaction
+                    copy = replace(copy, ranges=1, of_extension=True)
                 # A step may alter keys, and a change log promises the rows of one snapshot. So neither can resume.
                 shape = None if context.rewrite else resumer.shape_of(copy, target)
                 plans.append((row, replace(copy, binary=copy.binary and not context.rewrite, shape=shape), target))
