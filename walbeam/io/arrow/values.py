@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import binascii
+import re
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -35,8 +36,16 @@ _ARROW_TYPES = {
 _NUMERIC = types["numeric"].oid
 _MOST_DIGITS = 38  # of Arrow's decimal128, and of Spark
 _BOOLEANS = pa.array(["f", "t"])
-_OUT_OF_RANGE = r"^(-?infinity|NaN|\d{5,}-.*|.* BC)$"
-_TOO_EARLY = r"^-|BC$"
+_DATE, _TIME = r"\d{4}-\d\d-\d\d", r"[ T]\d\d:\d\d:\d\d(?:\.\d{1,6})?"
+_INSTANT_PARTS = (
+    rf"^(?P<year>\d{{4,5}})(?P<rest>-\d\d-\d\d{_TIME})"
+    r"(?:Z|(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?:?(?P<seconds>\d\d)?)(?P<era> BC)?$"
+)
+# Of the values outside the years 1 to 9999, those before. One in the year 1 is so by its time zone.
+_TOO_EARLY = r"^-|^0001-|BC$"
+_YEAR_BC = re.compile(r"^(0000|-\d+)-")
+_FIRST_INSTANT, _LAST_INSTANT = (pa.scalar(limit, INSTANT) for limit in (datetime.min, datetime.max))
+_CYCLE_YEARS, _CYCLE_MICROSECONDS = 400, 146_097 * 86_400 * 1_000_000  # after which the calendar repeats
 
 
 def arrow_type(column: Column) -> pa.DataType:
@@ -65,11 +74,57 @@ def is_present(values: pa.Array) -> Any:
 
 
 def parse(texts: pa.Array, kind: pa.DataType) -> pa.Array:
-    """A value that the type cannot hold, such as an infinite date, becomes null."""
+    """A value that the type cannot hold, such as a date outside the years 1 to 9999, becomes null."""
+    if texts.null_count == len(texts):
+        return pa.nulls(len(texts), kind)
+    if kind == INSTANT:
+        return _parse_instants(texts)
     try:
         return _cast(texts, kind)
     except ValueError:
-        return _salvage(pc.if_else(pc.match_substring_regex(texts, _OUT_OF_RANGE), None, texts), kind)
+        return _salvage(pc.if_else(pc.match_substring_regex(texts, _readable_form(kind)), texts, None), kind)
+
+
+def _readable_form(kind: pa.DataType) -> str:
+    """A pattern that sorts out nearly all values that Arrow cannot read. A step may have put any text in a column."""
+    if pa.types.is_temporal(kind):
+        return f"^{_DATE}$" if kind == pa.date32() else f"^{_DATE}(?:{_TIME})?$"
+    if kind == pa.binary():
+        return r"^\\x(?:[0-9a-fA-F]{2})*$"
+    if pa.types.is_integer(kind):
+        return r"^-?\d+$"
+    return r"(?i)^[-+]?(?:[\d.]+(?:e[-+]?\d+)?" + ("|inf|infinity|nan)$" if pa.types.is_floating(kind) else ")$")
+
+
+def _parse_instants(texts: pa.Array) -> pa.Array:
+    """The year that counts is the one in UTC, while the text has that of the publisher's time zone."""
+    try:
+        instants = texts.cast(INSTANT)
+    except ValueError:
+        instants = _parse_odd_instants(texts)
+    inside = pc.and_(pc.greater_equal(instants, _FIRST_INSTANT), pc.less_equal(instants, _LAST_INSTANT))
+    return instants if pc.all(inside).as_py() else pc.if_else(inside, instants, None)
+
+
+def _parse_odd_instants(texts: pa.Array) -> pa.Array:
+    """Arrow reads no year BC or of five digits, and no offset with seconds, as zones had before standard time."""
+    parts = pc.extract_regex(texts, _INSTANT_PARTS)
+
+    def part(name: str) -> pa.Array:
+        return pc.struct_field(parts, name)
+
+    def number(name: str) -> Any:
+        return pc.utf8_lpad(part(name).fill_null(""), 1, "0").cast(pa.int64()).to_numpy()
+
+    def has(name: str, text: str) -> Any:
+        return pc.equal(part(name), text).fill_null(False).to_numpy(zero_copy_only=False)
+
+    years = np.where(has("era", " BC"), 1 - number("year"), number("year"))
+    cycles, years = np.divmod(years - 2000, _CYCLE_YEARS)  # each is read in a year with the same calendar
+    local = pc.binary_join_element_wise(pa.array(years + 2000).cast(pa.string()), part("rest"), "")
+    offsets = (number("hours") * 3600 + number("minutes") * 60 + number("seconds")) * np.where(has("sign", "-"), -1, 1)
+    shifts = pa.array(cycles * _CYCLE_MICROSECONDS - offsets * 1_000_000, pa.duration("us"))
+    return pc.add(_salvage(local, pa.timestamp("us")), shifts).cast(INSTANT)
 
 
 def _cast(texts: pa.Array, kind: pa.DataType) -> pa.Array:
@@ -89,9 +144,6 @@ def _salvage(texts: pa.Array, kind: pa.DataType) -> pa.Array:
         return _cast(texts, kind)
     if half := len(texts) // 2:
         return pa.concat_arrays([_salvage(texts[:half], kind), _salvage(texts[half:], kind)])
-    if kind == INSTANT:  # before standard time, a zone's offset has seconds
-        with suppress(ValueError, OverflowError):
-            return pa.array([datetime.fromisoformat(texts[0].as_py()).astimezone(UTC)], kind)
     return pa.nulls(1, kind)
 
 
@@ -109,6 +161,15 @@ def clamp(values: pa.Array, texts: pa.Array) -> pa.Array:
     return pc.coalesce(values, pc.if_else(pc.match_substring_regex(texts, _TOO_EARLY), least, greatest))
 
 
+def are_same(before: pa.Array, after: pa.Array) -> pa.Array:
+    """For each pair of values of one type, whether neither is null and they are equal. NaN is NaN, and -0 is not 0."""
+    if not pa.types.is_floating(before.type):
+        return pc.equal(before, after).fill_null(False)
+    bits = pa.int32() if before.type == pa.float32() else pa.int64()
+    same_bits = pc.equal(before.view(bits), after.view(bits))
+    return pc.or_(same_bits, pc.and_(pc.is_nan(before), pc.is_nan(after))).fill_null(False)
+
+
 def to_text(values: pa.Array) -> pa.Array:
     """Raises TypeError for a type that PostgreSQL would not read."""
     kind = values.type
@@ -122,7 +183,18 @@ def to_text(values: pa.Array) -> pa.Array:
         return pc.binary_replace_slice(digits, 0, 0, "\\x")
     if pa.types.is_nested(kind) or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
         raise TypeError(kind)
+    if pa.types.is_timestamp(kind) and kind.tz:  # Arrow would drop the seconds of another zone's offset
+        values = values.cast(pa.timestamp(kind.unit, "UTC"))
     try:
-        return values.cast(pa.string())
+        texts = values.cast(pa.string())
     except pa.ArrowNotImplementedError:
         raise TypeError(kind) from None
+    if pa.types.is_temporal(kind) and pc.any(pc.match_substring_regex(texts, _YEAR_BC.pattern)).as_py():
+        return pa.array([text and _with_era(text) for text in texts.to_pylist()], pa.string())
+    return texts
+
+
+def _with_era(text: str) -> str:
+    """Arrow's year 0 is PostgreSQL's year 1 BC."""
+    found = _YEAR_BC.match(text)
+    return f"{1 - int(found[1]):04}-{text[found.end() :]} BC" if found else text
