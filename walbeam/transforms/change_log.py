@@ -10,8 +10,9 @@ import apache_beam as beam
 from apache_beam.pvalue import PCollection
 
 from walbeam.io.changelog.directory import LogDirectory
-from walbeam.io.changelog.outbox import Outbox
+from walbeam.io.changelog.outbox import write_part
 from walbeam.io.postgres.connections import Connection, connect
+from walbeam.io.state.outbox import Outbox
 from walbeam.options import Subscription
 
 
@@ -24,8 +25,7 @@ def connect_outbox(subscription: Subscription, stop: threading.Event | None = No
 def _write_part(shard: tuple[int, Iterable[int]], subscription: Subscription, directory: LogDirectory) -> int:
     (part,) = shard[1]
     with closing(connect_outbox(subscription)) as target, directory.writing():
-        outbox = Outbox(target, subscription.name, directory)
-        outbox.publish(part, outbox.stage(part))
+        write_part(Outbox(target, subscription.name), directory, part)
     return part
 
 

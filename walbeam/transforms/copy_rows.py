@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import threading
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 
-from walbeam.io.arrow.images import COPY, SNAPSHOT, Images
+from walbeam.io.arrow.images import COPY, SNAPSHOT
+from walbeam.io.arrow.slices import BATCH_SIZE, size_of
 from walbeam.io.changelog.directory import LogDirectory
-from walbeam.io.changelog.parquet_file import ROW_GROUP_SIZE, LogFile
+from walbeam.io.changelog.table_files import TableFiles, with_paths
 from walbeam.io.copy.ranges import CopyJob, RangeCopier, TableCopy
 from walbeam.io.postgres.connections import Connection
-from walbeam.io.source.publications import PublishedTable, base_types
-from walbeam.protocol.cells import Cells, Place
+from walbeam.io.source.publications import PublishedTable
+from walbeam.io.state.outbox import Outbox
+from walbeam.protocol.cells import Place
 from walbeam.protocol.cutter import RUN_SIZE
-from walbeam.protocol.lsn import format_lsn
 from walbeam.protocol.messages import Column, Relation
 from walbeam.transforms.step import Step, rewrite_copy
 
 # A transaction that commits at the snapshot's own LSN is not in the copy, and its changes count from 0.
 _SNAPSHOT_ORDER, _COPY_ORDER = -2, -1
-_RECORD_FILE = "INSERT INTO walbeam.outbox_files VALUES ($1, $2::oid, $3, $4, $5, $6, $7)"
 
 
 @dataclass(frozen=True)
@@ -33,18 +31,19 @@ class RowWork:
 
 
 def _gather(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    gathered = bytearray()
+    """Join small chunks, since each costs a call of the step."""
+    gathered, size = [], 0
     for chunk in chunks:
-        gathered += chunk
-        if len(gathered) >= RUN_SIZE:
-            yield bytes(gathered)
-            gathered.clear()
+        gathered.append(chunk)
+        if (size := size + len(chunk)) >= RUN_SIZE:
+            gathered, size = [b"".join(gathered)], 0
+            yield gathered.pop()
     if gathered:
-        yield bytes(gathered)
+        yield b"".join(gathered)
 
 
 class RowCopier(RangeCopier):
-    """Copies in the text format. A range's log file is durable before the range commits, with a record of that file."""
+    """Copies in the text format. A range's log files are durable before the range commits, with a record of them."""
 
     def __init__(self, job: CopyJob, stop: threading.Event | None, work: RowWork) -> None:
         super().__init__(job, stop)
@@ -52,53 +51,49 @@ class RowCopier(RangeCopier):
 
     def _copy_range(self, copy: TableCopy, number: int, condition: str, target: Connection) -> int:
         relation, directory, lsn = self._describe(copy.table), self._work.change_log, self._job.snapshot.lsn
-        file = LogFile(directory, relation) if directory else None
-        self._rewrite = lambda _, chunks: self._pass_on(relation, chunks, file)
-        if file and number == 0:
-            file.cells.add_empty(SNAPSHOT, Place(lsn, order=_SNAPSHOT_ORDER % 2**64))
+        files = TableFiles(directory, relation) if directory else None
+        self._rewrite = lambda _, chunks: self._pass_on(relation, chunks, files)
+        if files and number == 0:
+            files.cells.add_empty(SNAPSHOT, Place(lsn, order=_SNAPSHOT_ORDER % 2**64))
         try:
             count = super()._copy_range(copy, number, condition, target)
-            if file:
+            if files:
                 with self._writing():
-                    staged = file.finish()
-                path = f"{file.folder}/{lsn:016X}-copy-{copy.table.oid}-{number}.parquet" if staged else ""
-                attempt = (self._name, copy.table.oid, copy.attempt, format_lsn(lsn), copy.ranges)
-                target.run(_RECORD_FILE, *attempt, staged or uuid.uuid4().hex, path)
+                    staged = files.finish()
+                table = copy.table
+                named = with_paths(staged, table.schema, table.name, f"{lsn:016X}-copy-{table.oid}-{number}")
+                Outbox(target, self._name).add_range(table.oid, copy.attempt, lsn, copy.ranges, named)
         except BaseException:
-            if file:
-                file.discard()
+            if files:
+                files.discard()
             raise
         return count
 
-    def _pass_on(self, relation: Relation, chunks: Iterable[bytes], file: LogFile | None) -> Iterator[bytes]:
-        place, pending = Place(self._job.snapshot.lsn, order=_COPY_ORDER % 2**64), 0
+    def _pass_on(self, relation: Relation, chunks: Iterable[bytes], files: TableFiles | None) -> Iterator[bytes]:
+        place = Place(self._job.snapshot.lsn, order=_COPY_ORDER % 2**64)
         for lines in _gather(chunks):
             if self._work.step:
-                cells = Cells(len(relation.columns))
-                cells.add_copy(lines, COPY, place)
-                lines = rewrite_copy(self._work.step, Images(relation, cells), lines)
-            yield lines
-            if file:
-                file.cells.add_copy(lines, COPY, place)
-                pending += len(lines) + 32 * lines.count(b"\n")  # the facts of a narrow row outweigh its values
-                if pending >= ROW_GROUP_SIZE:
-                    pending = 0
+                lines = rewrite_copy(self._work.step, relation, lines)
+            for start in range(0, len(lines), 2 * RUN_SIZE):  # libpq keeps a copy of whatever it is given at once
+                yield lines[start : start + 2 * RUN_SIZE]
+            if files:
+                files.cells.add_copy(lines, COPY, place)
+                del lines
+                if size_of(files.cells) >= BATCH_SIZE:
                     with self._writing():
-                        file.flush()
+                        files.flush()
 
     def _writing(self) -> AbstractContextManager[None]:
         return self._work.change_log.writing() if self._work.change_log else nullcontext()
 
-    @cached_property
-    def _base_types(self) -> dict[int, int]:
-        return base_types(self._enter_source())
-
     def _describe(self, table: PublishedTable) -> Relation:
-        """As the stream would."""
+        """The table as the stream's Relation message describes it, though with no replica identity."""
         query = "SELECT attname, atttypmod FROM pg_attribute WHERE attrelid = $1::oid"
         modifiers = dict(self._enter_source().rows(query, table.oid))
         columns = (
-            Column(column.name, self._base_types.get(column.type_oid, column.type_oid), modifiers[column.name], False)
+            Column(
+                column.name, self._job.base_types.get(column.type_oid, column.type_oid), modifiers[column.name], False
+            )
             for column in table.columns
         )
         return Relation(table.oid, table.schema, table.name, "", tuple(columns))

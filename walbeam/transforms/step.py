@@ -17,13 +17,16 @@ from apache_beam.pvalue import PCollection
 
 from walbeam.errors import RestartNeeded, WalbeamError
 from walbeam.io.arrow import values
-from walbeam.io.arrow.images import NEW_IMAGE, NULL_TAG, TEXT_TAG, Images, operation_names, relation_of
+from walbeam.io.arrow.images import COPY, NEW_IMAGE, NULL_TAG, TEXT_TAG, Images, operation_names, relation_of
+from walbeam.io.arrow.slices import slice_frames
 from walbeam.io.postgres.catalog import TableName
 from walbeam.protocol.cells import Cells, NewColumn, Place, splice, split
+from walbeam.protocol.messages import Relation
 from walbeam.protocol.runs import Kind, Run
 
 log = logging.getLogger(__name__)
 _COPY_ESCAPES = {"\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
+_SEARCH_SIZE = 1 << 20  # NumPy needs as much memory again as it searches at once
 
 
 class StepError(WalbeamError):
@@ -118,33 +121,43 @@ def changed_texts(step: Step, images: Images) -> dict[int, pa.Array]:
     changed = {}
     for number, column in enumerate(images.relation.columns):
         before, after = changes.rows.column(number), _as_array(result.column(column.name))
-        if after.equals(before):
+        if after.equals(before) and not pa.types.is_floating(after.type):  # to Arrow, -0 equals 0
+            continue
+        same = values.are_same(before, after) if after.type == before.type != pa.string() else None
+        if same is not None and len(before) - same.true_count == before.null_count == after.null_count:
             continue
         try:
             texts = values.to_text(after)
         except TypeError:
             raise _failure(f"returned {after.type} for {changes.table}.{column.name}, not its text form") from None
-        if after.type == before.type != pa.string():
-            texts = pc.if_else(pc.equal(before, after).fill_null(False), images.texts[number], texts)
-        changed[number] = texts
+        changed[number] = texts if same is None else pc.if_else(same, images.texts[number], texts)
     return changed
 
 
-def rewrite_copy(step: Step, images: Images, lines: bytes) -> bytes:
-    """`images` are the rows of `lines`, which are in COPY's text format."""
+def rewrite_copy(step: Step, relation: Relation, lines: bytes) -> bytes:
+    """Pass whole lines in COPY's text format through the step."""
+    cells = Cells(len(relation.columns))
+    cells.add_copy(lines, COPY, Place())
+    images = Images(relation, cells)
     changed = changed_texts(step, images)
     if not changed:
         return lines
-    columns = []
-    for number, original in enumerate(images.texts):
-        texts = changed.get(number, original)
-        _, data = values.contents(texts)
-        for character, escape in _COPY_ESCAPES.items():
-            if character.encode() in data:
-                texts = pc.replace_substring(texts, character, escape)
-        columns.append(texts)
-    rows = pc.binary_join_element_wise(*columns, "\t", null_handling="replace", null_replacement="\\N")
-    return values.contents(pc.binary_join_element_wise(rows, "", "\n"))[1]
+    columns = [changed.get(number, texts) for number, texts in enumerate(images.texts)]
+    del images, changed  # each stage frees the one before, since a row can be large
+    fields: list[pa.Array | str] = []
+    while columns:
+        fields += [_escaped(columns.pop(0)), "\t" if columns else "\n"]
+    rows = pc.binary_join_element_wise(*fields, "", null_handling="replace", null_replacement="\\N")
+    del fields
+    return values.contents(rows)[1]
+
+
+def _escaped(texts: pa.Array) -> pa.Array:
+    data = np.frombuffer(texts.buffers()[2] or b"", np.uint8)
+    for character, escape in _COPY_ESCAPES.items():
+        if any(ord(character) in data[at : at + _SEARCH_SIZE] for at in range(0, len(data), _SEARCH_SIZE)):
+            texts = pc.replace_substring(texts, character, escape)
+    return texts
 
 
 def _new_column(images: Images, number: int, texts: pa.Array) -> NewColumn:
@@ -157,24 +170,34 @@ def rewrite_run(run: Run, step: Step, base_types: Mapping[int, int]) -> Run:
         raise _failure("comes after Dispatch, which holds rows back from it")
     if not run.payload:
         return run
-    cells = {relid: Cells(len(table.element_types)) for relid, table in run.tables.items()}
-    split(run.payload, cells, Place())
+    relations = {relid: relation_of(table.definition, base_types) for relid, table in run.tables.items()}
+    slices = slice_frames(run.payload, max((len(relation.columns) for relation in relations.values()), default=0))
+    try:
+        for number, frames in enumerate(slices):
+            if replacements := _replacements(frames, step, relations):
+                slices[number] = splice(frames, replacements)
+    except StepError:
+        if run.kind is not Kind.SEGMENT:
+            raise
+        reason = f"The step fails on the streamed transaction {run.xid}, which may yet abort."
+        raise RestartNeeded(reason, streaming=False) from None
+    return replace(run, payload=b"".join(slices))
+
+
+def _replacements(frames: bytes, step: Step, relations: dict[int, Relation]) -> dict[int, list[NewColumn | None]]:
+    """For each table that the step changes, its changed columns, with None for the others."""
+    cells = {relid: Cells(len(relation.columns)) for relid, relation in relations.items()}
+    split(frames, cells, Place())
     replacements = {}
-    for relid, table in run.tables.items():
-        images = Images(relation_of(table.definition, base_types), cells[relid], truncates=False)
-        try:
-            changed = changed_texts(step, images)
-        except StepError:
-            if run.kind is not Kind.SEGMENT:
-                raise
-            reason = f"The step fails on the streamed transaction {run.xid}, which may yet abort."
-            raise RestartNeeded(reason, streaming=False) from None
-        if changed:
+    for relid, relation in relations.items():
+        images = Images(relation, cells.pop(relid), truncates=False)
+        if changed := changed_texts(step, images):
+            images.texts.clear()  # a large value is not held beside its replacement
             replacements[relid] = [
-                _new_column(images, number, changed[number]) if number in changed else None
-                for number in range(len(images.texts))
+                _new_column(images, number, changed.pop(number)) if number in changed else None
+                for number in range(len(relation.columns))
             ]
-    return replace(run, payload=splice(run.payload, replacements)) if replacements else run
+    return replacements
 
 
 class Rewrite(beam.PTransform):  # type: ignore[type-arg]

@@ -14,8 +14,12 @@ import walbeam
 from tests.support import wait_for
 from tests.support.library import TOASTED, assert_rebuilds, following, log_files, read_log, sync
 from tests.support.pair import PUBLICATION
+from walbeam.io.arrow import slices
+from walbeam.io.changelog import table_files
 from walbeam.io.changelog.directory import table_folder
+from walbeam.pipelines.run import change_log as exporter
 from walbeam.protocol.lsn import format_lsn, parse_lsn
+from walbeam.transforms import copy_rows
 
 TABLE = "create table t (id int primary key, n int, body text)"
 COLUMNS = ["id", "n", "body"]
@@ -98,8 +102,8 @@ def test_each_route_logs_committed_changes_once(pair, log, choices):
 
 
 def test_a_large_transaction_keeps_its_order_across_files_and_row_groups(pair, log, monkeypatch):
-    monkeypatch.setattr("walbeam.io.changelog.outbox.PART_SIZE", 4 << 20)
-    monkeypatch.setattr("walbeam.io.changelog.outbox.ROW_GROUP_SIZE", 1 << 20)
+    monkeypatch.setattr(exporter, "PART_SIZE", 4 << 20)
+    monkeypatch.setattr(table_files, "BATCH_SIZE", 3 << 19)
     pair.create(TABLE)
     sync(pair, change_log=log)
     pair.source.sql("insert into t select id, 0, repeat('x', 1000) from generate_series(0, 12999) id")
@@ -107,6 +111,47 @@ def test_a_large_transaction_keeps_its_order_across_files_and_row_groups(pair, l
     assert [(record["_order"], record["id"]) for record in read_log(log)[1:]] == [(n, n) for n in range(13_000)]
     assert len(log_files(log)) == 1 + 3
     assert max(pq.ParquetFile(path).num_row_groups for path in log_files(log)) > 1
+
+
+def test_rows_that_are_cut_into_slices_and_files_to_save_memory_are_logged_once(pair, log, monkeypatch):
+    """Each bound is made so small that the wide table, the many tables and the large value pass it."""
+    monkeypatch.setattr(slices, "SLICE_CELLS", 20_000)
+    for module in (table_files, copy_rows):
+        monkeypatch.setattr(module, "BATCH_SIZE", 100_000)
+    monkeypatch.setattr(table_files, "MOST_COLUMN_CHUNKS", 300)
+    monkeypatch.setattr(table_files, "MOST_WAITING", 50_000)
+    small = [f"small{number}" for number in range(4)]
+    pair.create(f"{TABLE}; " + "".join(f"create table {name} (like t including all);" for name in small))
+    pair.both("alter table t " + ", ".join(f"add c{number} int" for number in range(100)))
+    pair.source.sql(insert(1, 8000))
+
+    def step(changes):
+        return changes.replace(n=changes.rows["n"].cast("int64"))
+
+    sync(pair, change_log=log, step=step)
+    copied = len(log_files(log))
+    fills = "".join(f"insert into {name} select id, n, repeat('x', 300) from t where id <= 100;" for name in small)
+    pair.source.each(
+        f"{fills} update t set n = id where id <= 1000",
+        "update t set body = repeat('y', 300000) where id = 1; delete from t where id between 900 and 1100",
+        "".join(f"update {name} set n = 1;" for name in small),
+    )
+    sync(pair, step=step, streaming="off")
+    pair.assert_equal()
+    for table in ("t", *small):
+        assert_rebuilds(pair, log, COLUMNS, table)
+    assert 1 < copied < len(log_files(log)) - 2
+    assert max(len(log_files(log, name)) for name in small) > 2
+    assert not list((log / "_staging").iterdir())
+
+
+def test_a_retyped_column_takes_no_other_columns_name(pair, log):
+    pair.create("create table t (id int primary key, a int, a__string text)")
+    sync(pair, change_log=log)
+    pair.both("alter table t alter a type text")
+    pair.source.sql("insert into t values (1, 'retyped', 'own')")
+    sync(pair)
+    assert [read_log(log)[-1][name] for name in ("a__string_", "a__string")] == ["retyped", "own"]
 
 
 def test_a_refused_transaction_is_not_logged_and_neither_is_a_skipped_one(pair, log):

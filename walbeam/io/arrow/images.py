@@ -42,6 +42,7 @@ class Images:
     """Old and new images in the order of the stream. `facts` and each of `tags` and `texts` have an entry for each."""
 
     def __init__(self, relation: Relation, cells: Cells, truncates: bool = True) -> None:
+        """This takes the values out of `cells`, so that a large one is not held twice."""
         self.relation = relation
         facts = np.frombuffer(_bytes(cells.facts), FACTS)
         shape = (cells.rows, cells.width)
@@ -54,8 +55,8 @@ class Images:
         self.facts: Any = facts
         self.tags: Any = np.ascontiguousarray(tags.T)
         self.texts = [
-            assemble(pa.string(), column_tags == TEXT_TAG, column_offsets, _bytes(values))
-            for column_tags, column_offsets, values in zip(self.tags, offsets, cells.values, strict=True)
+            assemble(pa.string(), column_tags == TEXT_TAG, column_offsets, _bytes(cells.values.pop(0)))
+            for column_tags, column_offsets in zip(self.tags, offsets, strict=True)
         ]
 
     def __len__(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ import pyarrow.parquet as pq
 from walbeam.io.arrow import values
 from walbeam.io.arrow.images import NEW_IMAGE, UNCHANGED_TAG, UPDATE, Images, operation_names
 from walbeam.io.changelog.directory import FORMAT, LogDirectory, table_folder
-from walbeam.protocol.cells import Cells
 from walbeam.protocol.lsn import POSTGRES_EPOCH
 from walbeam.protocol.messages import Relation
 
-ROW_GROUP_SIZE = 16 << 20  # of the rows as text
 _OWN_NAME = re.compile(r"_(op|lsn|order|xid|commit_time|unchanged|verbatim|old|old_verbatim)_*", re.IGNORECASE)
+# A dictionary, statistics and a page of version 1 would each take another copy of a value.
+_FOR_LARGE_VALUES: dict[str, Any] = {"use_dictionary": False, "write_statistics": False, "data_page_version": "2.0"}
+_SINK_BUFFER = 64 << 10
 _EPOCH_MICROSECONDS = int(POSTGRES_EPOCH.timestamp()) * 1_000_000
 
 
@@ -28,54 +30,62 @@ def _offsets(rows: Any, count: int) -> Any:
     return np.searchsorted(rows, np.arange(count + 1)).astype(np.int32)
 
 
-class LogFile:
-    """Add rows to `cells`, and `flush` them now and then. No descriptor stays open, so many can be in progress."""
+def _take(column: pa.Array, rows: Any, missing: Any = None) -> pa.Array:
+    """The values of these ascending rows, with null where `missing`. It copies only if it must."""
+    if column.null_count == len(column) or (missing is not None and missing.all()):
+        return pa.nulls(len(rows), column.type)
+    if rows[-1] - rows[0] + 1 == len(rows) and (missing is None or not missing.any()):
+        return column.slice(rows[0], len(rows))
+    return column.take(pa.array(rows, mask=missing))
 
-    def __init__(self, directory: LogDirectory, relation: Relation) -> None:
-        self.cells = Cells(len(relation.columns))
-        self.folder = table_folder(relation.schema, relation.name)
+
+class _Appender(io.RawIOBase):
+    """Opens its file for each write, so that many can be in progress without a descriptor each."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        with self._path.open("r+b") as file:  # fails if the start has been removed
+            file.seek(0, io.SEEK_END)
+            return file.write(data)
+
+
+class LogFile:
+    """Writes to the empty file `staged` in the log's staging folder."""
+
+    def __init__(self, directory: LogDirectory, staged: str, relation: Relation, large_values: bool = False) -> None:
+        self.column_chunks = 0  # one for each column of each row group
         self._directory = directory
+        self._staged = staged
         self._relation = relation
         self._types = [values.arrow_type(column) for column in relation.columns]
-        self._names: list[str] = []
-        self._staged: str | None = None
-        self._written = io.BytesIO()
+        self._names = self._choose_names()
+        self._options = _FOR_LARGE_VALUES if large_values else {}
+        self._sink = io.BufferedWriter(_Appender(directory.staging / staged), _SINK_BUFFER)
         self._writer: pq.ParquetWriter | None = None
 
-    def flush(self) -> None:
-        if not self.cells.rows:
-            return
-        self._names = self._names or self._choose_names()
-        batch = self._batch(Images(self._relation, self.cells))
-        self.cells = Cells(len(self._types))
+    def write(self, images: Images) -> None:
+        """Add one row group."""
+        batch = self._batch(images)
+        del images  # frees the text of each column that has another type
         if self._writer is None:
             key = [name for name, column in zip(self._names, self._relation.columns, strict=True) if column.in_identity]
             facts = {"format": FORMAT, "schema": self._relation.schema, "table": self._relation.name, "identity": key}
             schema = batch.schema.with_metadata({"walbeam": json.dumps(facts)})
-            self._writer = pq.ParquetWriter(self._written, schema, compression="zstd")
+            self._writer = pq.ParquetWriter(self._sink, schema, compression="zstd", **self._options)
         self._writer.write_batch(batch)
-        self._append()
+        self.column_chunks += batch.num_columns + len(self._names)
 
-    def finish(self) -> str | None:
-        """Give the name under which the file is staged, or None if it has no rows."""
-        self.flush()
-        if self._writer:
-            self._writer.close()
-            self._directory.seal(self._append())
-        return self._staged
-
-    def discard(self) -> None:
-        if self._staged:
-            self._directory.discard(self._staged)
-
-    def _append(self) -> str:
-        self._staged = self._staged or self._directory.new_file()
-        with (self._directory.staging / self._staged).open("r+b") as file:  # fails if the start has been removed
-            file.seek(0, io.SEEK_END)
-            file.write(self._written.getvalue())
-        self._written.seek(0)
-        self._written.truncate()
-        return self._staged
+    def close(self) -> None:
+        """Make the file whole and durable. It must have a row group."""
+        assert self._writer
+        self._writer.close()
+        self._sink.close()
+        self._directory.seal(self._staged)
 
     def _choose_names(self) -> list[str]:
         """A name has one type in all of a table's files, so that readers can merge their schemas."""
@@ -83,8 +93,15 @@ class LogFile:
             column.name + "_" * bool(_OWN_NAME.fullmatch(column.name)): "_".join(re.findall(r"\w+", str(kind)))
             for column, kind in zip(self._relation.columns, self._types, strict=True)
         }
-        first = self._directory.first_types(self.folder, types)
-        return [name if first[name] == kind else f"{name}__{kind}" for name, kind in types.items()]
+        first = self._directory.first_types(table_folder(self._relation.schema, self._relation.name), types)
+        names = []
+        for name, kind in types.items():
+            if first[name] != kind:
+                name = f"{name}__{kind}"
+                while name in first:  # the table has or had a column that is called so
+                    name += "_"
+            names.append(name)
+        return names
 
     def _batch(self, images: Images) -> pa.RecordBatch:
         """One row for each change: an update's old image joins its new one."""
@@ -93,7 +110,7 @@ class LogFile:
         main = np.flatnonzero(~is_extra)
         follows_old = np.roll(is_extra, 1)[main]
         lacks_old = ~(follows_old | is_old[main])
-        old = pa.array(main - follows_old, mask=lacks_old)
+        old = main - follows_old
         facts = {name: images.facts[name][main].astype(np.int64) for name in images.facts.dtype.names}
         is_copied = facts["order"] < 0
         columns = {
@@ -108,11 +125,11 @@ class LogFile:
             rows, places = np.nonzero(images.tags.T[main] == UNCHANGED_TAG)
             verbatim = self._verbatim(images.texts, typed)
             columns |= {
-                **{name: column.take(main) for name, column in zip(self._names, typed, strict=True)},
+                **{name: _take(column, main) for name, column in zip(self._names, typed, strict=True)},
                 "_unchanged": pa.ListArray.from_arrays(_offsets(rows, len(main)), pa.array(self._names).take(places)),
                 "_verbatim": verbatim.take(main),
-                "_old": pa.StructArray.from_arrays(typed, self._names).take(old),
-                "_old_verbatim": verbatim.take(old),
+                "_old": _take(pa.StructArray.from_arrays(typed, self._names), old, lacks_old),
+                "_old_verbatim": verbatim.take(pa.array(old, mask=lacks_old)),
             }
         return pa.record_batch(columns)
 

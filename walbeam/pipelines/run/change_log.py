@@ -1,4 +1,4 @@
-"""Empties the outbox into the change log, on a thread of its own. Nothing waits for it until the run ends."""
+"""Empties the outbox into the change log, on a thread of its own. Nothing waits for it until `walbeam run` ends."""
 
 from __future__ import annotations
 
@@ -9,25 +9,28 @@ from contextlib import closing, contextmanager
 
 from walbeam.errors import RefusedError, TransientError
 from walbeam.io.changelog.directory import LogDirectory
-from walbeam.io.changelog.outbox import PART_SIZE, Outbox
+from walbeam.io.changelog.outbox import discard_leftovers, settle_copies
+from walbeam.io.state.outbox import Outbox
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.graphs import new_pipeline
 from walbeam.runners import open_engine
 from walbeam.transforms.change_log import WriteChangeLog, connect_outbox
 
+PART_SIZE = 128 << 20  # before compression
 LONGEST_WAIT_S = 60.0  # for a part to fill
 _LOOK_S = 1.0
 _SHARDS = 2
+_LARGE_ENTRY = 32 << 20  # only a very large row makes one so large
 
 
 @contextmanager
 def export_changes(
     context: Context, directory: LogDirectory, stop: threading.Event, on_error: Callable[[], None]
 ) -> Iterator[None]:
-    """Enter it before any copy starts. If the run ends well or at a refusal, the log has all that the target has."""
+    """Enter it before any copy starts. After a normal end or a refusal, the log has all that the target has."""
     context.engine.check_shared(str(directory.staging))
     with directory.writing():
-        Outbox(context.store.connection, context.store.name, directory).discard_leftovers()
+        discard_leftovers(Outbox(context.store.connection, context.store.name), directory)
     exporter = _Exporter(context, directory, stop, on_error)
     exporter.start()
     try:
@@ -43,6 +46,13 @@ def export_changes(
         raise exporter.error
 
 
+def _next_parts(outbox: Outbox) -> list[int]:
+    """Those to write side by side. A part with a very large row goes alone, so that only one such is in memory."""
+    parts = outbox.parts()[:_SHARDS]
+    alone = any(part.largest_entry >= _LARGE_ENTRY for part in parts)
+    return [part.id for part in (parts[:1] if alone else parts)]
+
+
 class _Exporter(threading.Thread):
     def __init__(
         self, context: Context, directory: LogDirectory, stop: threading.Event, on_error: Callable[[], None]
@@ -50,7 +60,7 @@ class _Exporter(threading.Thread):
         super().__init__(name="change log", daemon=True)
         self.error: BaseException | None = None
         self.ending = threading.Event()
-        self.abandoned = threading.Event()  # what waits is left to the next run
+        self.abandoned = threading.Event()  # what waits is left to the next `walbeam run`
         self._subscription = context.subscription
         self._engine = context.engine
         self._directory = directory
@@ -60,11 +70,11 @@ class _Exporter(threading.Thread):
     def run(self) -> None:
         try:
             with closing(connect_outbox(self._subscription, self.abandoned)) as target, self._directory.writing():
-                outbox = Outbox(target, self._subscription.name, self._directory)
+                outbox = Outbox(target, self._subscription.name)
                 self._write(outbox)
                 self._write_when_due(outbox)
                 if not self.abandoned.is_set():
-                    outbox.claim()
+                    outbox.claim(PART_SIZE)
                     self._write(outbox)
         except BaseException as error:
             self.error = error
@@ -73,20 +83,20 @@ class _Exporter(threading.Thread):
     def _write_when_due(self, outbox: Outbox) -> None:
         empty_at = time.monotonic()
         while not self.ending.wait(_LOOK_S):
-            outbox.settle_copies()
+            settle_copies(outbox, self._directory)
             size, now = outbox.waiting_size(), time.monotonic()
             if not size:
                 empty_at = now
             elif size >= PART_SIZE or now - empty_at >= LONGEST_WAIT_S:
                 empty_at = now
-                outbox.claim()
+                outbox.claim(PART_SIZE)
                 self._write(outbox)
 
     def _write(self, outbox: Outbox) -> None:
         """A stop cancels Spark's jobs and must not wait for executors, so the driver writes what is left then."""
-        outbox.settle_copies()
+        settle_copies(outbox, self._directory)
         name = f"walbeam {self._subscription.name}: change log"
-        while parts := outbox.parts()[:_SHARDS]:
+        while parts := _next_parts(outbox):
             stopping = self._run_stops.is_set()
             try:
                 with new_pipeline(open_engine("direct") if stopping else self._engine, name, len(parts)) as pipeline:
