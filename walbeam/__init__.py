@@ -41,7 +41,7 @@ __all__ = [
 _HOMES = {
     "errors": ("PrerequisiteError", "RefusedError", "WalbeamError"),
     "options": ("RunOptions", "Subscription"),
-    "pipelines.subscriber": ("Subscriber",),
+    "pipelines.run.subscriber": ("Subscriber",),
     "transforms.apply": ("Apply",),
     "transforms.dispatch": ("Dispatch",),
     "transforms.plan": ("Plan",),

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from enum import Enum, auto
+
 
 class WalbeamError(Exception):
     """A failure whose message is fit to show to a user."""
@@ -36,26 +39,22 @@ class RefusedError(WalbeamError):
         self.xid = 0  # the publisher's, unless the transaction came in a block
 
 
+class Feature(Enum):
+    """What a stream can do without, at a cost in speed."""
+
+    BINARY = auto()
+    STREAMING = auto()
+    SEVERAL_WRITERS = auto()
+    SQL_DECODING = auto()
+    MERGED_PREPARES = auto()
+
+
 class RestartNeeded(WalbeamError):
     """Nothing is wrong with the servers, but the stream must start again from its stored position.
 
-    The keywords say what the next stream must do without.
+    The next one must do `without` some features, and without a writer for some streamed transactions, given as xids.
     """
 
-    def __init__(
-        self,
-        reason: str,
-        spill_xids: frozenset[int] = frozenset(),
-        binary: bool = True,
-        streaming: bool = True,
-        several_writers: bool = True,
-        bulk: bool = True,
-        merging: bool = True,
-    ) -> None:
+    def __init__(self, reason: str, without: Iterable[Feature | int] = ()) -> None:
         super().__init__(reason)
-        self.spill_xids = spill_xids
-        self.binary = binary
-        self.streaming = streaming
-        self.several_writers = several_writers
-        self.bulk = bulk
-        self.merging = merging
+        self.without = frozenset(without)

@@ -84,12 +84,12 @@ def test_a_definition_in_a_stream_is_private_until_its_commit():
     assert ids(cut([*start, *stream_commit(9, 15), *transaction(20, change(1, new=[3, 0]))])[-1]) == [3]
 
 
-def test_a_free_writer_is_used_again_and_others_spill():
+def test_a_free_writer_is_offered_to_one_transaction_at_a_time():
     def opened(xid):
         return segment(xid, True, *inserts(xid, xid=xid))
 
     runs = cut([*transaction(1, TABLE), *opened(5), *opened(6), *stream_commit(5, 10), *opened(7)])
-    assert [(run.xid, run.writer) for run in runs if run.kind is Kind.SEGMENT] == [(5, 0), (6, None), (7, 0)]
+    assert [(run.xid, run.facts.writer) for run in runs if run.kind is Kind.SEGMENT] == [(5, 0), (6, None), (7, 0)]
 
 
 @pytest.mark.parametrize(

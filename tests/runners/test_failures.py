@@ -17,7 +17,7 @@ from walbeam.runners import UnsupportedFeatureError, open_engine
 
 ERRORS = [
     RefusedError("no such row", conflict="update_missing", table="public.t", lsn=7),
-    RestartNeeded("blocked", spill_xids=frozenset({5})),
+    RestartNeeded("blocked", {5}),
     OSError(errno.ENOSPC, "No space left on device", "spill"),
 ]
 

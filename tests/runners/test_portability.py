@@ -12,7 +12,6 @@ from apache_beam.testing.util import assert_that, equal_to
 import walbeam
 from tests.support.pair import PUBLICATION
 from walbeam.protocol.runs import Kind
-from walbeam.transforms.plan import plan, released_parts
 from walbeam.transforms.wiring import wire
 
 JOB_SERVER_VARIABLE = "WALBEAM_TEST_SPARK_JOB_SERVER"
@@ -54,7 +53,7 @@ def recording(pair):
 
 
 def _changes(batch):
-    return batch.changes + sum(plan(part).changes for part in released_parts(batch.run))
+    return batch.changes
 
 
 def _replay(pipeline, recording, spill_dir):

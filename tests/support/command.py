@@ -122,3 +122,12 @@ class Walbeam:
             running.kill()
             if running.log:
                 print(f"--- {' '.join(running.process.args[1:])}\n{running.log[-6000:]}")
+
+
+def patched(*replacements):
+    """The command with other constants, as a `program`. Each replacement is a module, a public name and its value."""
+    lines = ["import walbeam.cli"]
+    for module, name, value in replacements:
+        assert hasattr(module, name) and not name.startswith("_"), name
+        lines.append(f"import {module.__name__}; {module.__name__}.{name} = {value!r}")
+    return sys.executable, "-c", "\n".join([*lines, "walbeam.cli.main()"])

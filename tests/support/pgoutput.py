@@ -6,8 +6,8 @@ from walbeam.options import Streaming
 from walbeam.protocol import messages
 from walbeam.protocol.changes import UNCHANGED
 from walbeam.protocol.cutter import RunCutter
-from walbeam.protocol.routing import Router
 from walbeam.protocol.runs import Matching, Table
+from walbeam.protocol.streamed import StreamedTransactions
 
 TEXT = 25
 
@@ -84,8 +84,9 @@ def resolver(binary=False):
     return resolve
 
 
-def cutter(resolve=None, writers=1, spill_after=1 << 20, kind=RunCutter, **particulars):
-    return kind(resolve or resolver(), Router(Streaming.PARALLEL, list(range(writers)), spill_after), **particulars)
+def cutter(resolve=None, writers=1, spill_after=1 << 20, kind=RunCutter, transactions=None, **particulars):
+    transactions = transactions or StreamedTransactions(Streaming.PARALLEL, writers, spill_after)
+    return kind(resolve or resolver(), transactions, **particulars)
 
 
 def cut(bodies, **particulars):

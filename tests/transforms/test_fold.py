@@ -11,6 +11,7 @@ from tests.support import pgoutput
 from walbeam.errors import RefusedError
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import connect
+from walbeam.io.state.progress import ProgressRow
 from walbeam.io.target import bind
 from walbeam.io.target.relations import Mappings, Subscribed
 from walbeam.io.target.writer import Destination, Writer
@@ -88,7 +89,9 @@ def test_folding_equals_replay(database, cleanup, monkeypatch, shape):
     catalog = cleanup.enter_context(closing(connect(database.dsn, "target", "test")))
     mappings = Mappings(catalog, {1: Subscribed(TableName("public", "t"))}, [], {}, lambda name: name, False)
     tables = {1: mappings.resolve(pgoutput.relation(1, "t", COLUMNS, COLUMNS if full else key, full), 1)}
-    destination = Destination(database.dsn, "test", "test", 0, mappings, lambda conflict: Action.STOP)
+    destination = Destination(
+        database.dsn, ProgressRow("test", "test", 0), mappings, lambda conflict: Action.STOP, plan
+    )
     writer = Writer(destination, "test", threading.Event())
     cleanup.callback(writer.connection.close)
 

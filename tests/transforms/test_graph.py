@@ -3,6 +3,7 @@
 import gc
 import random
 import sys
+from dataclasses import replace
 
 import apache_beam as beam
 import pytest
@@ -16,13 +17,14 @@ from tests.support.pgoutput import cut, cutter, segment, stream_abort, stream_co
 from walbeam.errors import WalbeamError
 from walbeam.io.backlog import Backlog
 from walbeam.options import Streaming
-from walbeam.protocol.batches import Batch
-from walbeam.protocol.runs import Kind, Run, SavepointId
+from walbeam.protocol.batches import Batch, Copy, Insert
+from walbeam.protocol.runs import RELEASE_SIZE, Facts, Kind, Run, SavepointId
+from walbeam.protocol.streamed import StreamedTransactions
 from walbeam.runners import open_engine
 from walbeam.transforms import wiring
-from walbeam.transforms.apply import Sequencer
+from walbeam.transforms.apply import Apply, Sequencer
 from walbeam.transforms.dispatch import Dispatch
-from walbeam.transforms.plan import released_parts
+from walbeam.transforms.plan import Plan, plan
 from walbeam.transforms.step import Rewrite
 
 # Transaction 5 gets the one writer, and 6 and 7 are held. 50, 60 and 61 are subtransactions.
@@ -49,7 +51,13 @@ def stock_pipeline():
 
 
 def summary(run):
-    return run.sequence, run.kind, ids(run), run.rollback_to, [n for part in released_parts(run) for n in ids(part)]
+    return (
+        run.sequence,
+        run.kind,
+        ids(run),
+        run.rollback_to,
+        [n for batch in plan(run).released for n in ids(batch.run)],
+    )
 
 
 @pytest.mark.parametrize("spill_after", [0, 1 << 20])
@@ -70,8 +78,8 @@ def test_dispatch_routes_runs_that_come_in_any_order(tmp_path, spill_after):
 
 
 def test_a_held_transaction_drains_to_a_writer_once_it_is_known_to_commit(tmp_path):
-    machine = cutter(spill_after=0)
-    machine._router.mode = Streaming.ON
+    transactions = StreamedTransactions(Streaming.ON, 1, 0)
+    machine = cutter(transactions=transactions)
 
     def feed(*bodies):
         data = wire(bodies)
@@ -79,21 +87,87 @@ def test_a_held_transaction_drains_to_a_writer_once_it_is_known_to_commit(tmp_pa
         machine.flush()
 
     feed(*transaction(10, TABLE), *segment(5, True, *inserts(1, xid=5)))
-    machine._router.open[5].committed = True
+    transactions.note_applied(machine.runs[0])  # it has come back without the writer that it offered
+    transactions.note_committed(5)
     feed(*segment(5, False, *inserts(2, xid=5)))
     feed(*segment(5, False, *inserts(3, xid=5), *inserts(4, xid=50)), *stream_abort(5, 50))
     feed(*stream_commit(5, 20))
     expected = [
         (0, Kind.PLACEHOLDER, [], None, []),
-        (1, Kind.SEGMENT, [], None, [1, 2]),
+        (1, Kind.RELEASE, [], None, [1, 2]),
         (2, Kind.PLACEHOLDER, [], None, []),  # it has a savepoint, so it stays held
         (3, Kind.PLACEHOLDER, [], None, []),
         (4, Kind.FINISH, [], None, [3]),
     ]
-    assert [run.writer for run in machine.runs] == [None, 0, 0, 0, 0]
     with stock_pipeline() as pipeline:
         dispatched = pipeline | beam.Create(machine.runs) | Dispatch(str(tmp_path / "spill"))
         assert_that(dispatched | beam.Map(summary), equal_to(expected))
+        assert_that(dispatched | beam.Map(lambda run: run.writer), equal_to([None, 0, 0, 0, 0]), label="Writers")
+
+
+def test_dispatch_chooses_each_route_from_the_facts(tmp_path):
+    (first,) = cut(segment(5, True, b"R" + (5).to_bytes(4) + TABLE[1:], *inserts(1, xid=5)))
+    offer = Facts(Streaming.PARALLEL, writer=1, is_offer=True, spill_after=1 << 20)
+    cases = [
+        ({"facts": offer}, Kind.SEGMENT, 1),
+        ({"facts": offer._replace(mode=Streaming.ON)}, Kind.PLACEHOLDER, None),
+        ({"facts": offer._replace(mode=Streaming.AUTO)}, Kind.PLACEHOLDER, None),
+        ({"facts": offer._replace(mode=Streaming.AUTO), "bulk_load": True}, Kind.SEGMENT, 1),
+        ({"facts": offer._replace(writer=None, is_offer=False)}, Kind.PLACEHOLDER, None),
+        ({"facts": offer._replace(wait_for_commit=True)}, Kind.PLACEHOLDER, None),
+        ({"facts": offer._replace(writer_lags=True)}, Kind.PLACEHOLDER, 1),
+        ({"facts": offer, "subxids": (99).to_bytes(4) * 1001}, Kind.PLACEHOLDER, 1),
+    ]
+    runs = [
+        replace(first, sequence=xid, xid=xid, **{"bulk_load": False, **fields})
+        for xid, (fields, *_) in enumerate(cases)
+    ]
+    with stock_pipeline() as pipeline:
+        dispatched = pipeline | beam.Create(runs) | Dispatch(str(tmp_path / "spill"))
+        routes = dispatched | beam.Map(lambda run: (run.xid, run.kind, run.writer))
+        assert_that(routes, equal_to([(xid, *route) for xid, (_, *route) in enumerate(cases)]))
+
+
+def test_plan_folds_a_spilled_transaction_a_bounded_share_at_a_time(tmp_path):
+    rows = [f"{number:01000}" for number in range(20_000)]
+    runs = cut(
+        [*transaction(10, TABLE), *segment(5, True, *inserts(*rows, xid=5)), *stream_commit(5, 20)],
+        writers=0,
+        spill_after=0,
+    )
+
+    def folded_rows(batch):
+        assert not any(segment.payload for segment in batch.run.released)
+        assert sum(len(each.run.payload) for each in batch.released) < 2 * RELEASE_SIZE
+        operations = [operation for each in batch.released for operation in each.sections[0].operations]
+        return sum(operation.rows for operation in operations if isinstance(operation, Copy | Insert))
+
+    with stock_pipeline() as pipeline:
+        batches = pipeline | beam.Create(runs) | Dispatch(str(tmp_path / "spill")) | Plan()
+        assert_that(batches | beam.Map(folded_rows) | beam.CombineGlobally(sum), equal_to([len(rows)]))
+
+
+@pytest.mark.parametrize("xid", [5, 2**32 - 20], ids=["low xids", "wraparound"])
+def test_held_subtransactions_roll_back_as_on_the_publisher(tmp_path, xid):
+    chance, bodies, kept, open_savepoints, last_xid = random.Random(xid), [], [], [], xid
+    for number in range(300):
+        if open_savepoints and chance.random() < 0.4:
+            subxids, rows_before = open_savepoints.pop()
+            if chance.random() < 0.5:  # released, so it now aborts with its parent
+                for parent_subxids, _ in open_savepoints[-1:]:
+                    parent_subxids[-1:-1] = subxids
+                continue
+            bodies += [body for subxid in subxids for body in stream_abort(xid, subxid)]
+            del kept[rows_before:]
+        while chance.random() < 0.45:
+            last_xid = (last_xid + 1) % 2**32 or 3
+            open_savepoints.append(([last_xid], len(kept)))
+        kept.append(number)
+        bodies += segment(xid, not bodies, *inserts(number, xid=open_savepoints[-1][0][-1] if open_savepoints else xid))
+    runs = cut([*transaction(10, TABLE), *bodies, *stream_commit(xid, 20)], writers=0, spill_after=0, run_size=50)
+    with stock_pipeline() as pipeline:
+        dispatched = pipeline | beam.Create(runs) | Dispatch(str(tmp_path / "spill"))
+        assert_that(dispatched | beam.FlatMap(lambda run: summary(run)[-1]), equal_to(kept))
 
 
 def test_dispatch_holds_back_what_follows_a_gap(tmp_path):
@@ -146,10 +220,20 @@ def batch(number):
 def test_the_sequencer_orders_batches_and_ignores_repeats():
     writers = Recorder()
     sequencer = Sequencer(writers)
-    sequencer.announce([2, 0, 1])
+    sequencer.announce([0, 1, 1, 2])
     for number in (2, 0, 0, 1, 2):
         sequencer.offer(batch(number))
     assert [run.sequence for run in writers.runs] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 1, 0], [2, 0, 3, 1]])
+def test_apply_releases_in_the_order_of_its_side_input(order):
+    writers = Recorder()
+    sequencer = Sequencer(writers)
+    with stock_pipeline() as pipeline:
+        commit_sequence = pipeline | "Order" >> beam.Create(order, reshuffle=False)
+        pipeline | beam.Create(map(batch, range(4))) | Apply(sequencer, commit_sequence)
+    assert [run.sequence for run in writers.runs] == order
 
 
 def test_the_sequencer_refuses_gaps():

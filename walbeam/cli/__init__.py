@@ -56,7 +56,8 @@ def _report_misuse(error: click.UsageError) -> None:
         message = "There are too many arguments. Put quotes around a connection string that has spaces."
     if error.ctx:
         message += f"\nSee `{error.ctx.command_path} --help`."
-    if _ambient.make_context("walbeam", sys.argv[1:], resilient_parsing=True).params["log_format"] == "json":
+    ambient = _ambient.make_context("walbeam", sys.argv[1:], click.Context(walbeam), resilient_parsing=True)
+    if ambient.params["log_format"] == "json":
         set_up_logging("json")
         log.error("%s", message)
     else:

@@ -48,10 +48,10 @@ def _variable_option(name: str, **details: Any) -> Decorator:
 
 def _use_config(context: click.Context, _: click.Parameter, path: str | None) -> None:
     """One file serves all commands. Its keys are the options of `run`, and each command takes those that it has."""
-    from walbeam.cli.run import run  # which imports this module
-
     if path:
-        context.default_map = read_config(path, run.params)
+        group = context.find_root().command
+        assert isinstance(group, click.Group)
+        context.default_map = read_config(path, group.commands["run"].params)
 
 
 ambient_options = together(

@@ -7,17 +7,23 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from walbeam.protocol.runs import Kind, Run
+from walbeam.protocol.runs import RELEASE_SIZE, Kind, Run
 
 SHARED_LIMIT = 48 << 20
 WRITER_LIMIT = 12 << 20
 LAGGING_AFTER_S = 5.0
 _SMALLEST_BLOCK = 1 << 20
 _RUN_OVERHEAD = 8 << 10
+_WIDE = 32  # columns
 
 
 def weight(run: Run) -> int:
-    return len(run.payload) + _RUN_OVERHEAD
+    """About the memory that a run takes, in its payload or in its batch, whichever is larger."""
+    if run.kind is Kind.RELEASE:
+        return RELEASE_SIZE
+    # A NULL is one byte in the payload, and four in a batch.
+    is_wide = any(len(table.element_types) >= _WIDE for table in run.tables.values())
+    return len(run.payload) + (3 * 8 * run.payload.count(b"n" * 8) if is_wide else 0) + _RUN_OVERHEAD
 
 
 class Backlog:
@@ -27,14 +33,18 @@ class Backlog:
         self._waiting: deque[Run] = deque()
         self._unfinished: dict[int, tuple[int | None, int, float]] = {}  # sequence -> writer, weight, time read
         self._load: Counter[int | None] = Counter()  # by streaming writer; None for all else
+        self._growth = 1.0  # the last large block's weight for each byte
         self._closed = False
 
     def put(self, runs: Iterable[Run]) -> None:
         with self._changed:
             for run in runs:
-                writer = run.writer if run.kind is Kind.SEGMENT and not run.hold else None
-                self._unfinished[run.sequence] = (writer, weight(run), time.monotonic())
-                self._load[writer] += weight(run)
+                writer = run.facts.writer if run.kind is Kind.SEGMENT and not run.facts.writer_lags else None
+                size = weight(run)
+                self._unfinished[run.sequence] = (writer, size, time.monotonic())
+                self._load[writer] += size
+                if run.kind is Kind.BLOCK and len(run.payload) > _SMALLEST_BLOCK // 8:
+                    self._growth = size / len(run.payload)
                 self._waiting.append(run)
             self._changed.notify_all()
 
@@ -43,9 +53,9 @@ class Backlog:
             self._changed.wait_for(lambda: self._waiting or self._closed, timeout)
             return self._waiting.popleft() if self._waiting else None
 
-    def finish(self, sequence: int) -> None:
+    def finish(self, run: Run) -> None:
         with self._changed:
-            writer, size, _ = self._unfinished.pop(sequence)
+            writer, size, _ = self._unfinished.pop(run.sequence)
             self._load[writer] -= size
             self._changed.notify_all()
 
@@ -78,7 +88,8 @@ class Backlog:
     @property
     def block_size(self) -> int:
         """The further the target is behind, the larger the blocks: they fold better, and touch each page less often."""
-        return min(max(4 * self._load[None] // self._shares, _SMALLEST_BLOCK), SHARED_LIMIT // 4) // self._shares
+        size = min(max(4 * self._load[None] // self._shares, _SMALLEST_BLOCK), SHARED_LIMIT // 4)
+        return int(size / self._shares / self._growth)
 
     def is_lagging(self, writer: int) -> bool:
         """Read does not wait for such a writer: the rest of its transaction goes to files."""

@@ -12,7 +12,6 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -22,7 +21,7 @@ from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.protocol.runs import HeldSegment
 
 _FOLDER_NAME = re.compile(r"/walbeam-\w+-[0-9a-f]{16}$")
-_SCHEMA = pa.schema([("sequence", pa.int64()), ("payload", pa.large_binary())])
+_SCHEMA = pa.schema([("sequence", pa.int64()), ("payload", pa.large_binary()), ("ages", pa.large_binary())])
 
 
 def _file_systems() -> Any:
@@ -89,21 +88,23 @@ def remove_files(paths: Iterable[str]) -> None:
             _file_systems().delete(chosen)
 
 
-def write(prefix: str, xid: int, pieces: Sequence[HeldSegment]) -> list[HeldSegment]:
-    """Move the pieces' payloads to one file, and give references to them."""
-    path = f"{prefix}-{xid}-{pieces[0].sequence}.arrow"
+def write(prefix: str, xid: int, segments: Sequence[HeldSegment]) -> list[HeldSegment]:
+    """Move the segments' payloads to one file, and give references to them."""
+    path = f"{prefix}-{xid}-{segments[0].sequence}.arrow"
     partial = f"{path}.{os.getpid()}"  # no reader ever sees a file that a second attempt is still writing
     try:
         with _create_private(partial) as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
-            for piece in pieces:
-                stream.write_batch(pa.record_batch([[piece.sequence], [piece.payload]], schema=_SCHEMA))
+            for segment in segments:
+                stream.write_batch(
+                    pa.record_batch([[segment.sequence], [segment.payload], [segment.ages]], schema=_SCHEMA)
+                )
         _file_systems().rename([partial], [path])
     except OSError as error:
         raise WalbeamError(
             f"Cannot write the spill file {path}: {error.strerror or error}. "
             "Free some space, give another --spill-dir, or run with --streaming off."
         ) from None
-    return [replace(piece, payload=b"", path=path) for piece in pieces]
+    return [segment._replace(payload=b"", ages=b"", path=path) for segment in segments]
 
 
 def _create_private(path: str) -> IO[bytes]:
@@ -113,18 +114,18 @@ def _create_private(path: str) -> IO[bytes]:
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def load(pieces: Iterable[HeldSegment]) -> Iterator[HeldSegment]:
-    """Give the pieces with their payloads. Only one file is in memory at a time."""
-    path, payloads = "", {}
-    for piece in pieces:
-        if piece.path and piece.path != path:
-            path, payloads = piece.path, _read(piece.path)
-        yield replace(piece, payload=payloads.pop(piece.sequence)) if piece.path else piece
+def load(segments: Iterable[HeldSegment]) -> Iterator[HeldSegment]:
+    """Give the segments with their payloads. Only one file is in memory at a time."""
+    path, contents = "", {}
+    for segment in segments:
+        if segment.path and segment.path != path:
+            path, contents = segment.path, _read(segment.path)
+        yield segment._replace(**contents.pop(segment.sequence)) if segment.path else segment
 
 
-def _read(path: str) -> dict[int, bytes]:
+def _read(path: str) -> dict[int, dict[str, Any]]:
     try:
         with _file_systems().open(path) as file:
-            return {batch[0][0].as_py(): batch[1][0].as_py() for batch in pa.ipc.open_stream(file)}
+            return {row["sequence"]: row for batch in pa.ipc.open_stream(file) for row in batch.to_pylist()}
     except (OSError, pa.ArrowInvalid) as error:
         raise TransientError(f"Cannot read the spill file {path}: {error}") from None

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from walbeam.errors import RefusedError
+from walbeam.errors import Feature, RefusedError
 from walbeam.io.postgres.catalog import TableName
-from walbeam.io.postgres.connections import Connection, describe, is_transient
-from walbeam.io.source.dialer import Dialer
+from walbeam.io.postgres.connections import Connection, is_transient
 from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.store import Store, StoredSubscription, StoredTable
 from walbeam.io.stream import StreamPlan
 from walbeam.io.target.relations import Subscribed
 from walbeam.options import RunOptions, Subscription
+from walbeam.protocol.batches import Batch
+from walbeam.protocol.runs import Run
 from walbeam.runners import Engine
 
 if TYPE_CHECKING:
     from walbeam.transforms.copy_rows import RowWork
     from walbeam.transforms.wiring import Wiring
 
-_LONGEST_DELAY_S = 30.0
 
+def _replan(run: Run) -> Batch:
+    from walbeam.transforms.plan import plan  # loads Beam
 
-def retry_delay(failures: int) -> float:
-    return min(0.25 * 2.0 ** min(failures, 10), _LONGEST_DELAY_S)
-
-
-def log_retry(error: BaseException, delay: float) -> None:
-    text = describe(error)
-    logging.getLogger("walbeam").error("%s\nTrying again in %.1f s.", text[:1].upper() + text[1:], delay)
+    return plan(run)
 
 
 @dataclass
@@ -43,7 +38,6 @@ class Context:
     options: RunOptions
     engine: Engine
     source: Connection
-    dialer: Dialer
     store: Store
     owner: int
     stored: StoredSubscription
@@ -67,8 +61,9 @@ class Context:
             for table in tables
         }
         if self.rewrite:
-            particulars["allow_binary"] = False
+            # A chunk that is read through SQL can wait in a file, before a step has masked its rows.
+            particulars["without"] |= {Feature.BINARY, *([Feature.SQL_DECODING] if self.rewrite.step else [])}
         shared = (self.subscription, self.options, self.stored, self.owner)
         return StreamPlan(
-            *shared, slot, position, subscribed, self.published, self.rename, self.spill_folder, **particulars
+            *shared, slot, position, subscribed, self.published, self.rename, self.spill_folder, _replan, **particulars
         )

@@ -1,11 +1,12 @@
 """Builds and runs the Beam pipelines of a subscription.
 
-Loading Beam takes longer than connecting. So a run imports this module only on a pipeline's own thread, when the
-publisher is at work already.
+Loading Beam takes longer than connecting. So `walbeam run` imports this module only on a pipeline's own thread, when
+the publisher is at work already.
 """
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Mapping
 from functools import lru_cache
@@ -31,13 +32,15 @@ class _Options(PipelineOptions):
 
 
 def new_pipeline(engine: Engine, name: str, parallelism: int = 1) -> beam.Pipeline:
-    return beam.Pipeline(runner=engine.runner(name, parallelism), options=_Options([]))
+    pipeline = beam.Pipeline(runner=engine.runner(name, parallelism), options=_Options([]))
+    os.rmdir(pipeline.local_tempdir)  # only cross-language transforms use it, and a kill would leave it behind
+    return pipeline
 
 
 def follow(context: Context, name: str, stream: Stream, base_types: Mapping[int, int]) -> None:
     """Return once all that the stream has read is with its writers."""
     step = Rewrite(context.rewrite.step if context.rewrite else None, base_types)
-    sequencer = Sequencer(stream.applier, stream.backlog.finish)
+    sequencer = Sequencer(stream.applier, stream.note_applied)
     with new_pipeline(context.engine, name) as pipeline:
         ports = Ports(stream.backlog, step, stream.spill_prefix, stream.writers > 1, sequencer)
         (context.wiring or wire)(pipeline, ports)

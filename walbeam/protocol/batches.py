@@ -80,3 +80,4 @@ class Batch:
     sections: list[Section]  # each one after the first starts at a mark
     changes: int = 0
     footprint: Footprint | None = None
+    released: tuple[Batch, ...] = ()  # one for each held segment that the run releases; they are applied first

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from walbeam.errors import ProtocolError
@@ -11,18 +12,27 @@ from walbeam.protocol import messages
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.messages import Commit, Ending
 from walbeam.protocol.order import check_order
-from walbeam.protocol.routing import OpenStream, Router
-from walbeam.protocol.runs import Kind, Run, Table
+from walbeam.protocol.runs import RELEASE_SIZE, RUN_SIZE, Kind, Run, Table
 from walbeam.protocol.scanner import HEADER, IDLE, ORDINARY, SEGMENT, SINGLE, Scanner
+from walbeam.protocol.streamed import StreamedTransactions
 from walbeam.protocol.undecided import BEGIN_FRAME, Undecided
 
-RUN_SIZE = 2 << 20
 _UNSLICED_BLOCK = 64 << 10  # goes row by row, but cannot commit in slices, since it has prepared transactions
 _ROW_CHANGES = b"IUD"
 
-# Gets a Relation message and the finish LSN, which is 0 in a stream. Gives the table, or else a later finish LSN below
-# which its changes are to be dropped.
+# Gets a Relation message and the finish LSN, which is 0 in a streamed transaction. Gives the table, or else a later
+# finish LSN below which its changes are to be dropped.
 Resolver = Callable[[bytes, int], Table | int]
+
+
+@dataclass
+class _Streamed:
+    """A streamed transaction that has not ended."""
+
+    xid: int
+    definitions: dict[int, bytes] = field(default_factory=dict)  # Relation messages, private until the commit
+    runs: int = 0
+    subxid: int = 0
 
 
 class RunCutter:
@@ -31,7 +41,7 @@ class RunCutter:
     def __init__(
         self,
         resolve: Resolver,
-        router: Router,
+        transactions: StreamedTransactions,
         position: int = 0,
         skip_lsn: int = 0,
         prepared: Iterable[int] = (),
@@ -52,7 +62,8 @@ class RunCutter:
         self._merges = False  # a prepared transaction has come
         self._goes_in_order = False  # a table of the run has replica triggers or rules
         self._resolve = resolve
-        self._router = router
+        self._transactions = transactions
+        self._open_streamed: dict[int, _Streamed] = {}
         self._sequence = 0
         self._sent_lsn = position
         self._halt_when_clear = False
@@ -60,7 +71,7 @@ class RunCutter:
         self._clear_lsn = END_OF_LOG
         self._definitions: dict[int, bytes] = {}
         self._tables: dict[int, Table] = {}
-        self._stream: OpenStream | None = None  # the one that the payload belongs to
+        self._streamed: _Streamed | None = None  # the one that the payload belongs to
 
     @property
     def halted(self) -> bool:
@@ -75,8 +86,8 @@ class RunCutter:
         return scanner.boundary > 0 or bool(self._undecided) or (scanner.state == IDLE and scanner.payload.size > 0)
 
     @property
-    def has_open_streams(self) -> bool:
-        return bool(self._router.open)
+    def has_open_streamed(self) -> bool:
+        return bool(self._open_streamed)
 
     @property
     def unstored(self) -> int:
@@ -162,7 +173,7 @@ class RunCutter:
         scanner = self.scanner
         if scanner.is_unwanted(relid) or relid in scanner.admitted:
             return not scanner.is_unwanted(relid)
-        definition = (self._stream and self._stream.definitions.get(relid)) or self._definitions.get(relid)
+        definition = (self._streamed and self._streamed.definitions.get(relid)) or self._definitions.get(relid)
         if not definition:
             raise ProtocolError(f"the publisher sent a change to table {relid} before describing it")
         table = self._resolve(definition, scanner.finish_lsn)
@@ -245,54 +256,54 @@ class RunCutter:
         scanner.dropping = xid in self.prepared or 0 < finish_lsn == scanner.skip_lsn
 
     def _define(self, relid: int, data: bytes) -> None:
-        definition = b"R" + data[5:] if self._stream else data
+        definition = b"R" + data[5:] if self._streamed else data
         if relid in self._tables and self._tables[relid].definition != definition:
             self._cut_transaction()  # a run holds one definition of each table
         self.scanner.admitted.discard(relid)
-        (self._stream.definitions if self._stream else self._definitions)[relid] = definition
+        (self._streamed.definitions if self._streamed else self._definitions)[relid] = definition
 
     def _truncate(self, message: messages.Truncate) -> None:
         wanted = [relid for relid in message.relids if self._admit(relid)]
         relids = [relid for relid in wanted if self._admit(relid)]  # again, as admitting one may have started a new run
         if not relids:
             return
-        if self._stream:
+        if self._streamed:
             self.scanner.enter(message.subxid)
             self.scanner.inserts_only = False
         options = 2 * message.restart_identity | messages.PARTIAL_TRUNCATE * (len(relids) < len(message.relids))
         self.scanner.add(struct.pack(f">cIB{len(relids)}I", b"T", len(relids), options, *relids))
 
     def _start_segment(self, message: messages.StreamStart) -> None:
-        streams, scanner = self._router.open, self.scanner
-        if message.first == (message.xid in streams):
+        all_open, scanner = self._open_streamed, self.scanner
+        if message.first == (message.xid in all_open):
             raise ProtocolError(f"the publisher sent the segments of transaction {message.xid} out of order")
-        stream = streams.setdefault(message.xid, OpenStream(message.xid))
-        if stream is not self._stream:  # segments of one transaction that follow each other share a run
+        streamed = all_open.setdefault(message.xid, _Streamed(message.xid))
+        if streamed is not self._streamed:  # segments of one transaction that follow each other share a run
             self.flush()
             self._clear()
-            self._stream = stream
-        self._open(SEGMENT, stream.xid, 0)
-        scanner.subxid, scanner.inserts_only, scanner.shared_lsns = stream.subxid, True, 0
+            self._streamed = streamed
+        self._open(SEGMENT, streamed.xid, 0)
+        scanner.subxid, scanner.inserts_only, scanner.shared_lsns = streamed.subxid, True, 0
 
     def _stop_segment(self) -> None:
-        assert self._stream
-        self._stream.subxid = self.scanner.subxid
+        assert self._streamed
+        self._streamed.subxid = self.scanner.subxid
         self.scanner.state = IDLE
-        if self._stream.runs == 0 or self.scanner.payload.size == 0:
+        if self._streamed.runs == 0 or self.scanner.payload.size == 0:
             self._cut_segment()
 
     def _abort(self, message: messages.StreamAbort) -> None:
         self.flush()
-        stream = self._router.open.get(message.xid)
-        if stream is None:
+        streamed = self._open_streamed.get(message.xid)
+        if streamed is None:
             return
         whole = message.xid == message.subxid
         counts = ("nstream_stop", "nstream_abort") if whole else ()
-        self._emit_streamed(stream, Kind.ABORT, subxids=b"" if whole else message.subxid.to_bytes(4), counts=counts)
-        stream.subxid = 0
-        stream.definitions.clear()  # they may have been rolled back, and the publisher sends them again
+        self._emit_streamed(streamed, Kind.ABORT, subxids=b"" if whole else message.subxid.to_bytes(4), counts=counts)
+        streamed.subxid = 0
+        streamed.definitions.clear()  # they may have been rolled back, and the publisher sends them again
         if whole:
-            self._router.close(stream)
+            self._close(streamed)
 
     def _end(self, ending: Ending) -> None:
         scanner = self.scanner
@@ -302,26 +313,28 @@ class RunCutter:
         elif scanner.state != SINGLE:
             self.flush()
         self._preparing = False
-        facts: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
-        scanner.has_skipped |= facts["skipped"] and not resolves
+        fields: dict[str, Any] = {"ending": ending, "finish_lsn": ending.lsn, "skipped": ending.lsn == scanner.skip_lsn}
+        scanner.has_skipped |= fields["skipped"] and not resolves
         xid = ending.xid or scanner.xid
         if resolves or (isinstance(ending, Commit) and xid in scanner.repeated):
             self._undecided.note_end(xid, ending.end_lsn)
         if isinstance(ending, messages.StreamCommit | messages.StreamPrepare):
-            stream = self._router.open.get(ending.xid)
-            if stream is None:
+            streamed = self._open_streamed.get(ending.xid)
+            if streamed is None:
                 raise ProtocolError(f"the publisher ended transaction {ending.xid} before streaming it")
             counts: tuple[str, ...] = ("nstream_stop",)
             if isinstance(ending, Commit):
-                self._definitions.update(stream.definitions)
+                self._definitions.update(streamed.definitions)
                 counts += ("nstream_commit",)
-            self._emit_streamed(stream, Kind.FINISH, transactions=1, counts=counts, **facts)
-            self._router.close(stream)
+            for _ in range(0 if fields["skipped"] else self._transactions.unapplied_size(xid) // RELEASE_SIZE):
+                self._emit_streamed(streamed, Kind.RELEASE, finish_lsn=ending.lsn)
+            self._emit_streamed(streamed, Kind.FINISH, transactions=1, counts=counts, **fields)
+            self._close(streamed)
         elif resolves:
-            self._emit(Kind.RESOLVE, xid=ending.xid, **facts)
+            self._emit(Kind.RESOLVE, xid=ending.xid, **fields)
             self.prepared.discard(ending.xid)
         else:
-            self._emit(Kind.FRAGMENT, xid=xid, transactions=1, **self._content(), **facts)
+            self._emit(Kind.FRAGMENT, xid=xid, transactions=1, **self._content(), **fields)
         if isinstance(ending, messages.Prepare):
             self.prepared.add(ending.xid)
         scanner.state, scanner.end_lsn = IDLE, self.position
@@ -333,8 +346,8 @@ class RunCutter:
             return
         self._emit_block()
         for prepare, changes in self._undecided.release():
-            facts: dict[str, Any] = {"xid": prepare.xid, "finish_lsn": prepare.lsn, "ending": prepare}
-            self._emit(Kind.FRAGMENT, payload=changes, tables=dict(self._tables), transactions=1, **facts)
+            fields: dict[str, Any] = {"xid": prepare.xid, "finish_lsn": prepare.lsn, "ending": prepare}
+            self._emit(Kind.FRAGMENT, payload=changes, tables=dict(self._tables), transactions=1, **fields)
             self.prepared.add(prepare.xid)
         if self.scanner.payload.size == 0:
             self._clear()
@@ -345,40 +358,45 @@ class RunCutter:
             return
         whole, unfinished = payload.copy(0, scanner.boundary), payload.copy(scanner.boundary, payload.size)
         ending = Commit(scanner.commit_lsn, scanner.end_lsn, scanner.commit_time, 0)
-        facts = {"ending": ending, "transactions": scanner.transactions, "reordered": self._undecided.has_touched_block}
+        fields = {
+            "ending": ending,
+            "transactions": scanner.transactions,
+            "reordered": self._undecided.has_touched_block,
+        }
         self._undecided.note_block(whole, scanner.repeated)
-        self._emit(Kind.BLOCK, payload=whole, tables=dict(self._tables), **facts)
+        self._emit(Kind.BLOCK, payload=whole, tables=dict(self._tables), **fields)
         scanner.boundary = scanner.transactions = payload.size = 0
         scanner.keep(unfinished)
 
     def _cut_transaction(self) -> None:
         """Empty the payload in the middle of a transaction."""
-        scanner, stream = self.scanner, self._stream
-        if stream:
+        scanner, streamed = self.scanner, self._streamed
+        if streamed:
             self._cut_segment()
-            self._stream = stream
+            self._streamed = streamed
         else:
             self._cut_block()
             self._emit(Kind.FRAGMENT, xid=scanner.xid, finish_lsn=scanner.finish_lsn, **self._content())
             scanner.state = SINGLE
 
     def _cut_segment(self) -> None:
-        scanner, stream = self.scanner, self._stream
-        if stream is None:
+        scanner, streamed = self.scanner, self._streamed
+        if streamed is None:
             return
-        self._stream = None
+        self._streamed = None
         subxids = scanner.subxids.copy(0, scanner.subxids.size)
         content = self._content()
-        if stream.runs and not content["payload"]:
+        if streamed.runs and not content["payload"]:
             return
-        self._router.route(stream, scanner.inserts_only and scanner.shared_lsns > 0, len(subxids) // 4)
-        route = "nstream_file" if stream.writer is None else "nstream_writer"
-        counts = () if stream.runs else ("nstream_start", route)
-        self._emit_streamed(stream, Kind.SEGMENT, subxids=subxids, counts=counts, **content)
+        bulk_load, counts = (
+            scanner.inserts_only and scanner.shared_lsns > 0,
+            () if streamed.runs else ("nstream_start",),
+        )
+        self._emit_streamed(streamed, Kind.SEGMENT, subxids=subxids, bulk_load=bulk_load, counts=counts, **content)
 
     def _content(self) -> dict[str, Any]:
         payload = self.scanner.payload.copy(0, self.scanner.payload.size)
-        if payload[4:5] == b"B":  # a part's run says whose it is, and a prepared one's commit is not known yet
+        if payload[4:5] == b"B":  # a fragment's run says whose it is, and a prepared one's commit is not known yet
             payload = payload[BEGIN_FRAME.size :]
         content = {"payload": payload, "tables": self._tables}
         self._clear()
@@ -388,16 +406,20 @@ class RunCutter:
         self.scanner.clear()
         self._tables, self._goes_in_order = {}, False
 
-    def _emit_streamed(self, stream: OpenStream, kind: Kind, **facts: Any) -> None:
-        route = {"writer": stream.writer, "hold": stream.hold, "drains": stream.drains}
-        self._emit(kind, xid=stream.xid, ordinal=stream.runs, memory_limit=self._router.memory_limit, **route, **facts)
-        stream.runs += 1
+    def _emit_streamed(self, streamed: _Streamed, kind: Kind, **fields: Any) -> None:
+        self._emit(kind, xid=streamed.xid, ordinal=streamed.runs, **fields)
+        self.runs[-1] = replace(self.runs[-1], facts=self._transactions.facts_for(self.runs[-1]))
+        streamed.runs += 1
 
-    def _emit(self, kind: Kind, **facts: Any) -> None:
-        if ending := facts.get("ending"):
+    def _close(self, streamed: _Streamed) -> None:
+        del self._open_streamed[streamed.xid]
+        self._transactions.close(streamed.xid)
+
+    def _emit(self, kind: Kind, **fields: Any) -> None:
+        if ending := fields.get("ending"):
             self.position = max(self.position, ending.end_lsn)
-            facts["marking"] = marking = self._undecided.marking(self.position)
+            fields["marking"] = marking = self._undecided.marking(self.position)
             self.prepared.difference_update(marking.unmarked if marking else ())
             self.scanner.repeated.difference_update(marking.unmarked if marking else ())
-        self.runs.append(Run(self._sequence, kind, **facts))
+        self.runs.append(Run(self._sequence, kind, **fields))
         self._sequence += 1

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from walbeam.errors import ProtocolError
+from walbeam.protocol.lsn import POSTGRES_EPOCH
 
 FULL_IDENTITY = "f"
 PARTIAL_TRUNCATE = 0x80
@@ -242,3 +244,9 @@ def decode(data: bytes, streaming: bool = False) -> Message:
     if fields.at != len(data):
         raise ProtocolError(f"the publisher sent a message of type {kind!r} with the wrong length")
     return message
+
+
+def standby_status(confirmed: int, ping: bool) -> bytes:
+    """The one message that goes to the publisher. With `ping`, it answers with a keepalive."""
+    clock = (datetime.now(UTC) - POSTGRES_EPOCH) // timedelta(microseconds=1)
+    return struct.pack(">cQQQq?", b"r", confirmed, confirmed, confirmed, clock, ping)

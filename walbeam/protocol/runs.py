@@ -1,8 +1,8 @@
 """Runs: the elements that Read emits and Dispatch routes.
 
 A run's payload is a series of frames, each a 4-byte length and a pgoutput message: Begin, Commit, Insert, Update,
-Delete or Truncate, without the xid prefix of a stream. One frame is walbeam's own: a mark, `X`, stands wherever a
-streamed transaction enters a subtransaction.
+Delete or Truncate, without the xid prefix of a stream. One frame is walbeam's own: a savepoint, `X`, stands wherever
+a streamed transaction enters a subtransaction.
 """
 
 from __future__ import annotations
@@ -11,7 +11,11 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
+from walbeam.options import Streaming
 from walbeam.protocol.messages import Ending
+
+RUN_SIZE = 2 << 20
+RELEASE_SIZE = 2 * RUN_SIZE
 
 
 class Matching(IntEnum):
@@ -38,16 +42,20 @@ class Table(NamedTuple):
 
 class Kind(Enum):
     BLOCK = auto()  # whole ordinary transactions; none if it only moves the position
-    FRAGMENT = auto()  # a piece of one transaction that is too big for a block, or is prepared
+    FRAGMENT = auto()  # some or all of one transaction that is too big for a block, or is prepared
     RESOLVE = auto()  # COMMIT PREPARED or ROLLBACK PREPARED
     SEGMENT = auto()  # changes of a streamed transaction
     ABORT = auto()  # of a streamed transaction or one of its subtransactions
+    RELEASE = auto()  # a place in the commit sequence for about RELEASE_SIZE of a transaction's held segments
     FINISH = auto()  # the commit or prepare of a streamed transaction
     PLACEHOLDER = auto()  # Dispatch kept or dropped this run's content, so only its number goes on
 
 
+STREAMED = (Kind.SEGMENT, Kind.ABORT, Kind.RELEASE, Kind.FINISH)
+
+
 class SavepointId(NamedTuple):
-    """The place where a subtransaction's changes start: a run, and the ordinal of the mark in its payload."""
+    """A run, and the ordinal of a savepoint frame in its payload."""
 
     sequence: int
     ordinal: int
@@ -61,15 +69,30 @@ class Marking(NamedTuple):
     unmarked: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class HeldSegment:
-    """A segment that waits for its commit, in memory or in a spill file."""
+class Facts(NamedTuple):
+    """What Read tells Dispatch about a streamed transaction, as of one of its runs."""
+
+    mode: Streaming = Streaming.ON
+    writer: int | None = None  # the one that is set aside for it
+    is_offer: bool = False  # only with this run may Dispatch take that writer
+    writer_lags: bool = False
+    wait_for_commit: bool = False  # a skip is set, a table is not ready, or the target has refused it before
+    committed: bool = False  # on the publisher, which is still sending it
+    open_transactions: int = 0
+    spill_after: int = 0
+
+
+class HeldSegment(NamedTuple):
+    """A segment that waits for its commit, in memory or in a spill file. `held.ages` says what an age is."""
 
     sequence: int
     tables: dict[int, Table]
+    size: int
+    greatest_age: int  # of the subtransactions up to its end
     payload: bytes = b""
-    path: str = ""
-    cut: int | None = None  # the ordinal of the mark from which on it was rolled back
+    ages: bytes = b""  # a uint32 for each savepoint frame in the payload
+    path: str = ""  # of the file that has the payload and the ages instead
+    void_from: int | None = None  # it is rolled back from the first savepoint of this age or more
 
 
 @dataclass(frozen=True)
@@ -89,13 +112,12 @@ class Run:
 
     # Streamed transactions only.
     ordinal: int = 0  # counts the transaction's runs from 0
-    writer: int | None = None  # the writer that holds the transaction
-    hold: bool = False  # it has no writer, or its writer takes no more before the commit
-    drains: bool = False  # it is held, but known to commit, so its writer can start on the oldest pieces
-    memory_limit: int = 0
-    subxids: bytes = b""  # four bytes for each mark in the payload; in an abort, the subtransaction
+    subxids: bytes = b""  # four bytes for each savepoint frame in the payload; in an abort, the subtransaction
+    bulk_load: bool = False  # it has only inserts, some of which share a record of the log, as those of COPY do
+    facts: Facts = field(default_factory=Facts)
 
     # Set by Dispatch.
+    writer: int | None = None  # the writer that has the transaction open
     rollback_to: SavepointId | None = None
-    pieces: tuple[HeldSegment, ...] = ()
-    obsolete: tuple[str, ...] = ()  # spill files that are no longer needed once this run is applied
+    released: tuple[HeldSegment, ...] = ()
+    obsolete: tuple[str, ...] = ()  # spill files that are no longer needed once this run is planned

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -16,7 +16,6 @@ from walbeam.placement import OnDriver
 from walbeam.protocol.batches import Batch
 from walbeam.protocol.runs import Run
 from walbeam.transforms.driver_ref import DriverRef
-from walbeam.transforms.plan import plan, released_parts
 
 
 class Writers(Protocol):
@@ -25,48 +24,47 @@ class Writers(Protocol):
 
 
 class Sequencer:
-    """Puts batches back in order. It outlives bundles, and ignores a batch that a retried task sends again."""
+    """Puts batches in the order in which their numbers were announced.
 
-    def __init__(self, writers: Writers, finished: Callable[[int], None] = lambda sequence: None) -> None:
+    It outlives bundles, and ignores a number or a batch that a retried task sends again.
+    """
+
+    def __init__(self, writers: Writers, finished: Callable[[Run], None] = lambda run: None) -> None:
         self._writers = writers
         self._finished = finished
-        self._following = 0
-        self._announced = 0
-        self._early: dict[int, Batch] = {}
+        self._announced = 0  # all numbers below this have been
+        self._due: OrderedDict[int, Batch | None] = OrderedDict()  # with the batch, once it has arrived
 
     def announce(self, numbers: Iterable[int]) -> None:
-        new = sorted({number for number in numbers if number >= self._announced})  # a runner may repeat some
+        new = dict.fromkeys(number for number in numbers if number >= self._announced)
         if new:
             self.check_complete()
-        if new != list(range(self._announced, self._announced + len(new))):
+        if new and max(new) != self._announced + len(new) - 1:
             raise WalbeamError(f"The commit sequence has a gap after run {self._announced - 1}.")
+        self._due.update(new)
         self._announced += len(new)
 
     def offer(self, batch: Batch) -> None:
         if batch.run.sequence >= self._announced:
             raise WalbeamError(f"Run {batch.run.sequence} is not in the commit sequence.")
-        if batch.run.sequence >= self._following:
-            self._early[batch.run.sequence] = batch
-        while self._following in self._early:
-            self._release(self._early.pop(self._following))
-            self._following += 1
+        if batch.run.sequence in self._due:
+            self._due[batch.run.sequence] = batch
+        while following := next(iter(self._due.values()), None):
+            self._due.popitem(last=False)
+            self._release(following)
 
     def check_complete(self) -> None:
-        if self._following < self._announced:
+        if self._due:
             raise WalbeamError(
-                f"Run {self._following} never reached Apply. Each step must emit every run that it gets."
+                f"Run {next(iter(self._due))} never reached Apply. Each step must emit every run that it gets."
             )
 
     def _release(self, batch: Batch) -> None:
-        run = batch.run
-        for part in released_parts(run):
-            planned = plan(part)
-            self._writers.wait_for_room(part)
-            self._writers.submit(planned)
-        spill.remove_files(run.obsolete)
-        self._writers.submit(
-            replace(batch, run=replace(run, pieces=())) if run.pieces else batch, partial(self._finished, run.sequence)
-        )
+        for released in batch.released:
+            self._writers.wait_for_room(released.run)
+            self._writers.submit(released)
+        spill.remove_files(batch.run.obsolete)
+        self._writers.submit(Batch(batch.run, []) if batch.released else batch, partial(self._finished, batch.run))
 
 
 class _Release(beam.DoFn):
@@ -87,7 +85,7 @@ class _Release(beam.DoFn):
 
 
 class Apply(OnDriver):
-    """Takes batches in any order, and refuses a gap. Emits the number of each batch that it has taken."""
+    """Takes batches in any order, and releases them in that of the side input. Emits the number of each."""
 
     def __init__(self, sequencer: Sequencer, commit_sequence: PCollection[int]) -> None:
         super().__init__()

@@ -16,8 +16,8 @@ from walbeam.io.postgres.connections import Connection
 from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.outbox import Outbox
 from walbeam.protocol.cells import Place
-from walbeam.protocol.cutter import RUN_SIZE
 from walbeam.protocol.messages import Column, Relation
+from walbeam.protocol.runs import RUN_SIZE
 from walbeam.transforms.step import Step, rewrite_copy
 
 # A transaction that commits at the snapshot's own LSN is not in the copy, and its changes count from 0.

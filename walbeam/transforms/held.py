@@ -1,204 +1,164 @@
-"""What Dispatch does with the runs of one streamed transaction. Knows nothing of Beam but the shape of its bags."""
+"""Carries out the routes of one streamed transaction's runs. Knows nothing of Beam but the shape of its bags."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from typing import Generic, Protocol, TypeVar
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
 
 from walbeam.io import spill
-from walbeam.protocol.cutter import RUN_SIZE
-from walbeam.protocol.runs import HeldSegment, Kind, Run, SavepointId
-
-Item = TypeVar("Item", "Savepoints", HeldSegment)
-_DRAINING_STEPS = 256
+from walbeam.protocol.runs import RELEASE_SIZE, RUN_SIZE, HeldSegment, Kind, Run, SavepointId
+from walbeam.transforms.routing import Action, Progress, choose_route, memory_limit
 
 
-class Action(Enum):
-    PASS = auto()  # ordinary transactions touch no state
-    FORWARD = auto()  # send the segment to its writer now
-    HOLD = auto()  # buffer it, and spill past the memory limit
-    DRAIN = auto()  # hold it, and send on the oldest pieces
-    CUT = auto()  # undo a subtransaction
-    DISCARD = auto()  # undo the whole transaction
-    RELEASE = auto()  # send on all that is held, then the commit
+def ages(subxids: bytes, xid: int) -> np.ndarray:
+    """How many xids after its top transaction each subtransaction began, which also holds across a wraparound.
+
+    When a subtransaction aborts, every change is void from the first one of that age or more: those were all made
+    within the savepoint that is being rolled back. So one number for each segment tells where an abort cuts.
+    """
+    return np.frombuffer(subxids, ">u4").astype(np.uint32) - np.uint32(xid)
 
 
-def choose_action(run: Run) -> Action:
-    match run.kind:
-        case Kind.SEGMENT:
-            return Action.DRAIN if run.drains else Action.HOLD if run.hold else Action.FORWARD
-        case Kind.ABORT:
-            return Action.CUT if run.subxids else Action.DISCARD
-        case Kind.FINISH:
-            return Action.RELEASE
-    return Action.PASS
+class Bag(Protocol):
+    def read(self) -> Iterable[list[HeldSegment]]: ...
 
+    def add(self, value: list[HeldSegment]) -> None: ...
 
-class Bag(Protocol[Item]):
-    def read(self) -> Iterable[Item]: ...
-    def add(self, value: Item) -> None: ...
     def clear(self) -> None: ...
 
 
-class Stack(Generic[Item]):
+class SegmentList:
     """A list in a bag. Appending does not read the bag, so a long transaction does not make each segment slower."""
 
-    def __init__(self, bag: Bag[Item]) -> None:
-        self._bag: Bag[Item] = bag
-        self._items: list[Item] = []
+    def __init__(self, bag: Bag) -> None:
+        self._bag = bag
+        self._segments: list[HeldSegment] = []
         self._loaded = False
 
-    def append(self, item: Item) -> None:
-        self._items.append(item)
+    def extend(self, segments: Iterable[HeldSegment]) -> None:
+        self._segments += segments
 
-    def load(self) -> list[Item]:
+    def load(self) -> list[HeldSegment]:
         """The list itself, to change at will. It is sorted here, since a bag keeps no order."""
         if not self._loaded:
-            self._items[:0] = sorted(self._bag.read(), key=lambda item: item.sequence)
+            stored = (segment for saved in self._bag.read() for segment in saved)
+            self._segments[:0] = sorted(stored, key=lambda segment: segment.sequence)
             self._loaded = True
-        return self._items
+        return self._segments
 
-    def take(self) -> list[Item]:
-        items, self._items = self.load(), []
-        return items
+    def take(self, size: float = float("inf")) -> list[HeldSegment]:
+        """Remove the oldest segments, until they have this size and end with a whole file."""
+        segments, count = self.load(), 0
+        while count < len(segments) and (size > 0 or "" != segments[count].path == segments[count - 1].path):
+            size -= segments[count].size
+            count += 1
+        self._segments = segments[count:]
+        return segments[:count]
 
     def save(self) -> None:
         if self._loaded:
             self._bag.clear()
-        for item in self._items:
-            self._bag.add(item)
-
-
-@dataclass(frozen=True)
-class Savepoints:
-    """The subtransactions that one segment enters, four bytes each."""
-
-    sequence: int
-    subxids: bytes
-
-
-@dataclass
-class Route:
-    following: int = 0  # the ordinal of the next run
-    buffered: int = 0
-    held_from: int | None = None  # the first run that did not go to the writer
+        if self._segments:
+            self._bag.add(self._segments)
 
 
 class HeldTransaction:
-    def __init__(
-        self, route: Route, marks: Bag[Savepoints], buffer: Bag[HeldSegment], files: Bag[HeldSegment], spill_prefix: str
-    ) -> None:
-        self.route = route
-        self._marks, self._buffer, self._files = Stack(marks), Stack(buffer), Stack(files)
+    def __init__(self, progress: Progress, buffer: Bag, files: Bag, spill_prefix: str) -> None:
+        self.progress = progress
+        self._buffer, self._files = SegmentList(buffer), SegmentList(files)
         self._spill_prefix = spill_prefix
-        self._first_marks: dict[bytes, SavepointId] | None = None  # built at the first abort
 
     def take(self, run: Run) -> Run:
         """Give what goes on under the run's number."""
-        self.route.following += 1
-        placeholder = Run(run.sequence, Kind.PLACEHOLDER, xid=run.xid, counts=run.counts)
-        match choose_action(run):
+        progress = self.progress
+        action, progress.writer = choose_route(run, progress)
+        route_counter = "nstream_file" if progress.writer is None else "nstream_writer"
+        counts = run.counts if progress.runs else (*run.counts, route_counter)
+        progress.runs += 1
+        progress.savepoints += len(run.subxids) // 4 if run.kind is Kind.SEGMENT else 0
+        run = replace(run, writer=progress.writer, counts=counts)
+        placeholder = Run(
+            run.sequence, Kind.PLACEHOLDER, xid=run.xid, counts=counts, facts=run.facts, writer=run.writer
+        )
+        match action:
             case Action.FORWARD:
-                self._note_marks(run)
+                for ordinal, age in enumerate(ages(run.subxids, run.xid).tolist()):
+                    progress.forwarded.append((age, SavepointId(run.sequence, ordinal)))
                 return run
             case Action.HOLD:
-                self._note_marks(run)
                 self._hold(run)
                 return placeholder
-            case Action.DRAIN:
+            case Action.DRAIN | Action.RELEASE:
                 self._hold(run)
-                pieces = self._take_oldest()
-                return replace(run, payload=b"", tables={}, pieces=tuple(pieces), obsolete=_paths(pieces))
-            case Action.CUT:
-                mark = self._cut_marks(run.subxids)
-                if mark is None:  # its changes were filtered out, or are undone already
-                    return placeholder
-                obsolete = self._cut_pieces(mark)
-                if self.route.held_from is not None and mark.sequence >= self.route.held_from:
-                    return replace(placeholder, obsolete=obsolete)
-                return replace(run, rollback_to=mark, obsolete=obsolete)
-            case Action.DISCARD:
-                return replace(placeholder if run.writer is None else run, obsolete=_paths(self._release()))
-        pieces = self._release()
-        return replace(run, pieces=() if run.skipped else tuple(pieces), obsolete=_paths(pieces))
+                oldest = self._take_oldest(RELEASE_SIZE)
+                sent = replace(run, kind=Kind.RELEASE, payload=b"", tables={}, released=oldest, obsolete=_paths(oldest))
+                return sent if oldest else placeholder
+            case Action.ROLL_BACK:
+                savepoint, obsolete = self._roll_back(int(ages(run.subxids, run.xid)[0]))
+                return replace(run if savepoint else placeholder, rollback_to=savepoint, obsolete=obsolete)
+        rest = self._take_oldest()
+        self.progress = Progress()
+        if action is Action.DISCARD:
+            return replace(placeholder if run.writer is None else run, obsolete=_paths(rest))
+        return replace(run, released=() if run.skipped else rest, obsolete=_paths(rest))
 
-    def save(self, last: Run) -> None:
-        self._spill_past(last.memory_limit, last.xid)
-        for stack in (self._marks, self._buffer, self._files):
-            stack.save()
+    def save(self) -> None:
+        self._buffer.save()
+        self._files.save()
 
-    def _note_marks(self, run: Run) -> None:
-        if run.subxids:
-            self._marks.append(Savepoints(run.sequence, run.subxids))
-            self._index(Savepoints(run.sequence, run.subxids))
-
-    def _index(self, marks: Savepoints) -> None:
-        if self._first_marks is not None:
-            for at in range(0, len(marks.subxids), 4):
-                self._first_marks.setdefault(marks.subxids[at : at + 4], SavepointId(marks.sequence, at // 4))
+    def spill_past(self, limit: int, xid: int) -> None:
+        """Files are about as large as a run, so that they can be released a few at a time."""
+        if self.progress.buffered > limit:
+            while segments := self._buffer.take(RUN_SIZE):
+                self._files.extend(spill.write(self._spill_prefix, xid, segments))
+            self.progress.buffered = 0
 
     def _hold(self, run: Run) -> None:
-        if self.route.held_from is None:
-            self.route.held_from = run.sequence
-        self._buffer.append(HeldSegment(run.sequence, run.tables, run.payload))
-        self.route.buffered += len(run.payload)
-        self._spill_past(max(run.memory_limit, RUN_SIZE), run.xid)  # small segments of one epoch share a file
+        self.progress.has_held = True
+        if run.payload:
+            entered = ages(run.subxids, run.xid)
+            self.progress.greatest_age = int(entered.max(initial=self.progress.greatest_age))
+            facts = (len(run.payload), self.progress.greatest_age, run.payload, entered.tobytes())
+            self._buffer.extend([HeldSegment(run.sequence, run.tables, *facts)])
+            self.progress.buffered += len(run.payload)
+            self.spill_past(max(memory_limit(run.facts), RUN_SIZE), run.xid)  # small segments of an epoch share a file
 
-    def _spill_past(self, limit: int, xid: int) -> None:
-        if self.route.buffered > limit:
-            pieces = self._buffer.take()
-            for piece in spill.write(self._spill_prefix, xid, pieces) if pieces else []:
-                self._files.append(piece)
-            self.route.buffered = 0
+    def _take_oldest(self, size: float = float("inf")) -> tuple[HeldSegment, ...]:
+        spilled = self._files.take(size)
+        buffered = self._buffer.take(size - sum(segment.size for segment in spilled))
+        self.progress.buffered -= sum(segment.size for segment in buffered)
+        return (*spilled, *buffered)
 
-    def _cut_marks(self, subxid: bytes) -> SavepointId | None:
-        """Find where a subtransaction starts, and forget all marks from there on."""
-        all_marks = self._marks.load()
-        if self._first_marks is None:
-            self._first_marks = {}
-            for marks in all_marks:
-                self._index(marks)
-        first_marks = self._first_marks
-        mark = first_marks.get(subxid)
-        if mark:
-            while first_marks and next(reversed(first_marks.values())) >= mark:
-                first_marks.popitem()
-            while all_marks[-1].sequence > mark.sequence:
-                all_marks.pop()
-            all_marks[-1] = Savepoints(mark.sequence, all_marks[-1].subxids[: 4 * mark.ordinal])
-        return mark
-
-    def _cut_pieces(self, mark: SavepointId) -> tuple[str, ...]:
-        """Files never change: a cut only changes the references. Give the files that none refers to any more."""
-        dropped = []
-        for pieces in (self._buffer.load(), self._files.load()):
-            while pieces and pieces[-1].sequence > mark.sequence:
-                dropped.append(pieces.pop())
-            if pieces and pieces[-1].sequence == mark.sequence:
-                pieces[-1] = replace(pieces[-1], cut=mark.ordinal)
-        self.route.buffered -= sum(len(piece.payload) for piece in dropped)
-        in_use = _paths(self._files.load()[-1:])
-        return tuple(path for path in _paths(dropped) if path not in in_use)
-
-    def _take_oldest(self) -> list[HeldSegment]:
-        """Whole files, and more of a long list, since each time reads all of it."""
-        files = self._files.load()
-        if not files:
-            self.route.buffered = 0
-            return self._buffer.take()
-        paths = set(_paths(files[: 1 + len(files) // _DRAINING_STEPS]))
-        oldest = [piece for piece in files if piece.path in paths]
-        del files[: len(oldest)]
-        return oldest
-
-    def _release(self) -> list[HeldSegment]:
-        self.route = Route()
-        self._marks.take()
-        self._first_marks = None
-        return self._files.take() + self._buffer.take()
+    def _roll_back(self, age: int) -> tuple[SavepointId | None, tuple[str, ...]]:
+        """Give the savepoint that the writer must go back to, if any, and the files that are no longer needed."""
+        self.progress.greatest_age = min(self.progress.greatest_age, age - 1)
+        forwarded = self.progress.forwarded
+        if first := next((entry for entry in forwarded if entry[0] >= age), None):
+            del forwarded[forwarded.index(first) :]
+            return first[1], _paths(self._take_oldest())
+        files, buffer = self._files.load(), self._buffer.load()
+        dropped = _cut(files, age)
+        dropped_from_memory = _cut(buffer, age) if dropped is None else self._buffer.take()
+        self.progress.buffered -= sum(segment.size for segment in dropped_from_memory or ())
+        return None, tuple(path for path in _paths(dropped or ()) if path != files[-1].path)
 
 
-def _paths(pieces: Iterable[HeldSegment]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(piece.path for piece in pieces if piece.path))
+def _cut(segments: list[HeldSegment], age: int) -> list[HeldSegment] | None:
+    """End the list where a subtransaction of this age or more begins. Give the segments after that, if it does.
+
+    Files never change: only the references do.
+    """
+    place = bisect_left(segments, age, key=lambda segment: segment.greatest_age)
+    if place == len(segments):
+        return None
+    dropped = segments[place + 1 :]
+    segments[place:] = [segments[place]._replace(greatest_age=age - 1, void_from=age)]
+    return dropped
+
+
+def _paths(segments: Iterable[HeldSegment]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(segment.path for segment in segments if segment.path))

@@ -1,10 +1,12 @@
-"""Plan: decodes and folds a run into a batch. It is pure."""
+"""Plan: decodes and folds a run into a batch. It reads spill files, and changes nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import apache_beam as beam
+import numpy as np
 from apache_beam.pvalue import PCollection
 
 from walbeam.io import spill
@@ -15,6 +17,10 @@ from walbeam.transforms.fold import Folder
 
 
 def plan(run: Run, footprints: bool = False) -> Batch:
+    if run.released:
+        released = tuple(map(plan, _fragments(run)))
+        references = tuple(segment._replace(payload=b"", ages=b"") for segment in run.released)
+        return Batch(replace(run, released=references), [], sum(batch.changes for batch in released), released=released)
     if not run.payload:
         return Batch(run, [])
     footprints = footprints and run.kind is Kind.BLOCK
@@ -28,11 +34,14 @@ def plan(run: Run, footprints: bool = False) -> Batch:
     return Batch(run, sections, folder.changes, footprint)
 
 
-def released_parts(run: Run) -> Iterator[Run]:
-    """The changes that Dispatch held for a transaction, one piece at a time, without those that were rolled back."""
-    for piece in spill.load(run.pieces):
-        payload = piece.payload if piece.cut is None else piece.payload[: savepoint_offsets(piece.payload)[piece.cut]]
-        yield Run(run.sequence, Kind.FRAGMENT, payload, piece.tables, run.xid, run.finish_lsn, writer=run.writer)
+def _fragments(run: Run) -> Iterator[Run]:
+    """Read the segments that Dispatch has released with a run, without the changes that were rolled back."""
+    for segment in spill.load(run.released):
+        payload = segment.payload
+        if segment.void_from is not None:
+            void = np.flatnonzero(np.frombuffer(segment.ages, np.uint32) >= segment.void_from)
+            payload = payload[: savepoint_offsets(payload)[void[0]]] if len(void) else payload
+        yield Run(run.sequence, Kind.FRAGMENT, payload, segment.tables, run.xid, run.finish_lsn, writer=run.writer)
 
 
 class Plan(beam.PTransform):  # type: ignore[type-arg]

@@ -92,7 +92,7 @@ def _sequence_number(run: Run) -> int:
 
 
 class CommitSequence(OnDriver):
-    """The numbers of the runs that Read has emitted. Apply releases exactly these, in ascending order."""
+    """The numbers of the runs, in the order in which Read has emitted them. The driver's steps keep that order."""
 
     def expand(self, runs: PCollection[Run]) -> PCollection[int]:
         numbers: PCollection[int] = runs | "Numbers" >> beam.Map(_sequence_number)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from apache_beam.pvalue import PCollection
 
-from walbeam.errors import RestartNeeded, WalbeamError
+from walbeam.errors import Feature, RestartNeeded, WalbeamError
 from walbeam.io.arrow import values
 from walbeam.io.arrow.images import COPY, NEW_IMAGE, NULL_TAG, TEXT_TAG, Images, operation_names, relation_of
 from walbeam.io.arrow.slices import slice_frames
@@ -166,7 +166,7 @@ def _new_column(images: Images, number: int, texts: pa.Array) -> NewColumn:
 
 
 def rewrite_run(run: Run, step: Step, base_types: Mapping[int, int]) -> Run:
-    if run.pieces or run.kind is Kind.PLACEHOLDER:
+    if run.released or run.kind is Kind.PLACEHOLDER:
         raise _failure("comes after Dispatch, which holds rows back from it")
     if not run.payload:
         return run
@@ -180,7 +180,7 @@ def rewrite_run(run: Run, step: Step, base_types: Mapping[int, int]) -> Run:
         if run.kind is not Kind.SEGMENT:
             raise
         reason = f"The step fails on the streamed transaction {run.xid}, which may yet abort."
-        raise RestartNeeded(reason, streaming=False) from None
+        raise RestartNeeded(reason, {Feature.STREAMING}) from None
     return replace(run, payload=b"".join(slices))
 
 

@@ -1,26 +1,16 @@
 """Reading a backlog through SQL."""
 
-import sys
+import re
 
 import pytest
 
 from tests.pipelines.run.test_end_to_end import SCHEMA, small_transactions
-from walbeam.errors import RestartNeeded
-from walbeam.io.source.preview import Preview
-
-
-def patched(*assignments):
-    imports = "import walbeam.cli, walbeam.io.source.sql_decoding as bulk, walbeam.io.backlog as backlog"
-    return sys.executable, "-c", "; ".join([imports, *assignments, "walbeam.cli.main()"])
+from tests.support.command import patched
+from walbeam.io.source import chunks, pace, sql_decoding
 
 
 def sql_decodings(pair):
     return pair.source.server.log_file.read_text().count("pg_logical_slot_get_binary_changes")
-
-
-def second_decodings(pair):
-    """A second connection has to move its slot to its chunk first."""
-    return pair.source.server.log_file.read_text().count("get_binary_changes(a.slot_name")
 
 
 @pytest.fixture
@@ -63,47 +53,51 @@ def test_a_large_transaction_in_the_backlog_still_goes_to_a_writer(backlog_pair)
 
 
 @pytest.mark.parametrize("cap", [5_000_000, 5000], ids=["whole", "cut short"])
-def test_chunks_from_two_connections_meet_exactly(backlog_pair, cap):
-    pair = backlog_pair
+def test_chunks_meet_exactly(backlog_pair, cap):
+    pair, before = backlog_pair, sql_decodings(backlog_pair)
     pair.source.each("set synchronous_commit = off", small_transactions(20_000), "reset synchronous_commit")
-    tiny_chunks = patched(
-        "bulk.LEAST_BACKLOG = bulk._FIRST_CHUNK = bulk._LEAST_CHUNK = bulk._LARGEST_CHUNK = 1 << 19",
-        f"import walbeam.io.source.chunks as chunks, walbeam.io.stream; chunks._MOST_MESSAGES = {cap}",
-        "backlog.Backlog.empty = True",
-        "collect = bulk.SqlDecoder._collect_second",  # so short a backlog could end before the second has connected
-        "bulk.SqlDecoder._collect_second = lambda decoder, wait: collect(decoder, True)",
+    sizes = [(sql_decoding, name, 1 << 19) for name in ("LEAST_BACKLOG", "FIRST_CHUNK", "LEAST_CHUNK", "LARGEST_CHUNK")]
+    pair.walbeam.sync(program=patched(*sizes, (chunks, "MOST_MESSAGES", cap)))
+    pair.assert_equal()
+    assert sql_decodings(pair) > before + 4
+
+
+def test_sql_is_used_only_under_a_cap_on_temporary_files(backlog_pair):
+    pair, role = backlog_pair, backlog_pair.name
+    pair.source.sql(f"create role {role} login replication password 'secret-word' in role pg_read_all_data")
+    pair.walbeam.env["WALBEAM_SOURCE"] = pair.source.dsn_with(user=role, password="secret-word")
+    eager = patched((sql_decoding, "LEAST_BACKLOG", 1))
+
+    def decodes_through_sql(first):
+        before = sql_decodings(pair)
+        pair.source.sql(small_transactions(100, first))
+        pair.walbeam.sync(program=eager)
+        pair.assert_equal()
+        return sql_decodings(pair) > before
+
+    assert not decodes_through_sql(0)
+    pair.source.sql(re.search(r"^ +((GRANT|ALTER) .*temp_file_limit.*;)$", pair.walbeam("check").stdout, re.M)[1])
+    assert decodes_through_sql(100)
+
+
+def test_a_chunk_past_the_cap_is_left_to_the_walsender(backlog_pair):
+    pair = backlog_pair
+    pair.source.each(
+        f"alter database {pair.source.name} set temp_file_limit = '1MB'",
+        "alter table visits add page text",
+        "insert into visits (page) select repeat('x', 1000000) from generate_series(1, 80)",
     )
-    before = second_decodings(pair)
-    pair.walbeam.sync(program=tiny_chunks)
-    pair.assert_equal()
-    assert second_decodings(pair) > before
-
-
-def test_a_large_transaction_is_applied_once_despite_its_preview(backlog_pair):
-    pair, before = backlog_pair, second_decodings(backlog_pair)
-    pair.source.sql("""begin; insert into visits select generate_series(1, 150000); savepoint s;
-        insert into visits select generate_series(1, 150000); rollback to s;
-        insert into visits select generate_series(1, 200000); commit""")
-    assert "Restarting" not in pair.walbeam.sync().stderr
-    pair.assert_equal()
-    assert second_decodings(pair) > before
-
-
-@pytest.mark.parametrize("whole", [b"abXdef", b"ab"])
-def test_a_chunk_that_does_not_repeat_its_preview_is_refused(whole):
-    preview, wire = Preview(), bytearray(b"<abc")
-    preview.note(wire, 1)
-    wire += whole
-    with pytest.raises(RestartNeeded):
-        preview.drop_repetition(wire, 4, is_complete=True)
-    assert wire == b"<abc"
+    pair.target.sql("alter table visits add page text")
+    assert "temp_file_limit" in pair.walbeam.sync(program=patched((sql_decoding, "LEAST_BACKLOG", 1))).stderr
+    assert pair.target.count("visits") == 80
 
 
 def test_a_stream_that_falls_behind_returns_to_sql(backlog_pair):
     pair, before = backlog_pair, sql_decodings(backlog_pair)
     slow_sender = "import time, walbeam.io.source.pace as pace; pace.Pace.wait_s = lambda *_: time.sleep(0.2) or 0"
-    eager = "bulk._WORTH_A_RESTART = bulk.LEAST_BACKLOG = 1 << 20"
-    running = pair.walbeam.start(program=patched(eager, slow_sender, "pace._BUSY_WINDOW_S = 10"))
+    eager = [(sql_decoding, name, 1 << 20) for name in ("WORTH_A_RESTART", "LEAST_BACKLOG")]
+    *python, script = patched(*eager, (pace, "BUSY_WINDOW_S", 10))
+    running = pair.walbeam.start(program=(*python, f"{slow_sender}\n{script}"))
     pair.wait_streaming()
     pair.source.each("set synchronous_commit = off", small_transactions(60_000), "reset synchronous_commit")
     running.wait_for(lambda: sql_decodings(pair) > before)

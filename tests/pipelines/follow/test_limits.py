@@ -1,22 +1,20 @@
 """Backlogs that strain a server: the target's lock table, and the publisher's standbys, VACUUM and sender."""
 
 import re
-import sys
+import time
 
 import pytest
 
+from tests.support import wait_for
+from tests.support.command import patched
 from tests.support.replication import subscribe
+from walbeam.io.source import reader, sql_decoding
 
-DECODING = "select count(*) from pg_stat_activity where application_name = 'walbeam backlog'"
+DECODING = "select count(*) from pg_stat_activity where application_name = 'walbeam backlog' and state = 'active'"
 
 
 def each_in_turn(database, count, statement):
     database.sql(f"do $$ begin for n in 1..{count} loop execute format('{statement}', n); commit; end loop; end $$")
-
-
-def impatient(module, limit):
-    """The command, with one of its time limits cut to half a second."""
-    return sys.executable, "-c", f"import walbeam.cli, walbeam.io.{module} as m; m.{limit} = 0.5; walbeam.cli.main()"
 
 
 def test_small_transactions_that_overflow_the_lock_table_together(pair):
@@ -83,13 +81,14 @@ def test_a_blocked_target_leaves_no_statement_open_on_the_publisher(pair):
     small_rows(pair, 2000)
     locker = pair.target.connect()
     locker.execute("lock table t")
-    run = pair.walbeam.start("--streaming", "off", program=impatient("bulk", "_LONGEST_CHUNK_S"))
+    run = pair.walbeam.start("--streaming", "off", program=patched((sql_decoding, "LONGEST_CHUNK_S", 0.5)))
     run.wait_for(lambda: pair.source.value(DECODING))
-    run.wait_for(lambda: not pair.source.value(DECODING))
+    run.wait_for(lambda: pair.target.value("select count(*) from pg_locks where not granted"))
+    wait_for(lambda: not any(time.sleep(0.1) or pair.source.value(DECODING) for _ in range(10)), "a quiet second")
     locker.rollback()
     pair.wait_confirmed()
     pair.assert_equal()
-    run.stop()
+    assert "Restarting" not in run.stop().stderr
 
 
 def test_a_publisher_that_answers_late_by_its_own_setting_is_waited_for(pair):
@@ -97,7 +96,7 @@ def test_a_publisher_that_answers_late_by_its_own_setting_is_waited_for(pair):
     subscribe(pair, "create table t (size int)", publish=slow_filter)
     pair.source.each("alter system set wal_sender_timeout = '5min'", "select pg_reload_conf()")
     pair.source.sql("insert into t select 2000000 from generate_series(1, 300)")
-    result = pair.walbeam.sync("--streaming", "off", program=impatient("reader", "_SILENCE_LIMIT_S"), timeout=20)
+    result = pair.walbeam.sync("--streaming", "off", program=patched((reader, "SILENCE_LIMIT_S", 0.5)), timeout=20)
     assert "sent nothing" not in result.stderr
 
 

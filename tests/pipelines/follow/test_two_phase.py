@@ -161,7 +161,7 @@ def test_a_backlog_of_overlapping_prepares_survives_a_crash_before_the_last_is_p
 
 def patient_reader():
     """The command, cutting a block only at a halt or after a second, however the backlog's bytes arrive."""
-    patch = "r._SHORT_HOLD_S = r._LONG_HOLD_S = 1; b.Backlog.idle = False"
+    patch = "r.SHORT_DELAY_S = r.LONG_DELAY_S = 1; b.Backlog.idle = False"
     imports = "import walbeam.cli, walbeam.io.source.reader as r, walbeam.io.backlog as b"
     return sys.executable, "-c", f"{imports}; {patch}; walbeam.cli.main()"
 

@@ -6,7 +6,6 @@ new attempt can go on from an unfinished one (see `resume`), or remove exactly t
 
 from __future__ import annotations
 
-import select
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -20,7 +19,7 @@ from walbeam.io.copy.locks import LOCK_TIMEOUT, column_types, lock_source, lock_
 from walbeam.io.copy.refresh import CannotResume, Refresh, Refresher
 from walbeam.io.postgres.catalog import TargetTable
 from walbeam.io.postgres.connections import Connection, Interrupted, connect, literal, quote
-from walbeam.io.postgres.transport import open_transport, take_notice
+from walbeam.io.postgres.transport import CopyStream
 from walbeam.io.postgres.types import copies_in_binary
 from walbeam.io.schema.extension_tables import remove_extension_rows
 from walbeam.io.source.publications import PublishedTable, row_filter
@@ -142,15 +141,14 @@ class RangeCopier:
     def _enter_source(self) -> Connection:
         if self._source is None:
             self._source = connect(self._job.subscription.source, "publisher", "copy", stop=self._stop)
-            self._transport = open_transport(self._source)
+            self._rows = CopyStream(self._source)
             enter_snapshot(self._source, self._job.snapshot.name)
             self._source.run(f"{LOCK_TIMEOUT}; SET LOCAL synchronize_seqscans = off; SAVEPOINT unlocked")
         return self._source
 
     def _leave_source(self) -> None:
         if self._source:
-            self._transport.socket.close()
-            self._source.close()
+            self._rows.close()
             self._source = None
 
     def _copy_table(self, copy: TableCopy, target: Connection) -> int:
@@ -220,15 +218,4 @@ class RangeCopier:
 
     def _read(self, command: str) -> Iterator[bytes]:
         """Each chunk holds whole rows."""
-        transport, wire = self._transport, bytearray()
-        transport.start(command)
-        while True:
-            if self._stop and self._stop.is_set():
-                raise Interrupted("stopped")
-            if select.select([transport.socket], [], [], 0.2)[0]:
-                transport.receive(wire)
-            while (chunk := unwrap(wire)) or (kind := take_notice(wire)):
-                if chunk:
-                    yield chunk
-                elif kind == b"Z":
-                    return
+        return filter(None, self._rows.take_all(command, unwrap))

@@ -114,6 +114,9 @@ class Connection(psycopg.Connection[TupleRow]):
 
         self.wait(flushed())
 
+    def encode(self, query: str) -> bytes:
+        return query.encode()
+
     def rows(self, query: str, *parameters: Any) -> list[Any]:
         return self.execute(query, parameters or None).fetchall()
 

@@ -10,54 +10,82 @@ import os
 import select
 import socket
 import struct
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import psycopg
 from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGresult
 
-from walbeam.errors import TransientError
-from walbeam.io.postgres.connections import Connection
+from walbeam.errors import ProtocolError, TransientError
+from walbeam.io.postgres.connections import Connection, Interrupted
 
 _HEADER = struct.Struct(">cI")
 _CHUNK = 1 << 20
 _WORTH_ANOTHER_READ = 2 << 10
 _LAST_WORDS_S = 5.0
+_POLL_S = 0.2
+
+Taken = TypeVar("Taken")
 
 
 def stream_ended() -> TransientError:
     return TransientError("The publisher has closed the stream.")
 
 
-class Transport(Protocol):
-    socket: socket.socket
+class CopyStream:
+    """What the server sends for a COPY TO or a START_REPLICATION. It owns the connection from here on."""
 
-    def start(self, command: str) -> None: ...
+    def __init__(self, connection: Connection) -> None:
+        self.wire = bytearray()  # messages as the server has framed them; the last may be incomplete
+        self.has_started = self.has_ended = False
+        self._connection = connection
+        self._link = _Libpq(connection) if connection.is_encrypted else _Plain(connection)
+        self._is_replication = False
+        self.socket = self._link.socket
+        self.send = self._link.send
+        self.finish = self._link.finish  # asks the publisher to end the stream; `receive` raises once it has
 
-    def receive(self, wire: bytearray) -> None:
-        """Append what has arrived, as it was on the wire. Does not block."""
+    def start(self, command: str) -> None:
+        self.has_started = self.has_ended = False
+        self._is_replication = command.startswith("START_REPLICATION")
+        self._link.start(self._connection.encode(command))
 
-    def send(self, data: bytes) -> None: ...
+    def receive(self) -> int:
+        """Add what has arrived to the wire, and give its size. Does not block."""
+        before = len(self.wire)
+        self._link.receive(self.wire)
+        return len(self.wire) - before
 
-    def finish(self) -> None:
-        """Ask the publisher to end the stream. `receive` raises once it has."""
+    def take(self, take_data: Callable[[bytearray], Taken]) -> list[Taken]:
+        """Go through the wire. `take_data` removes CopyData messages from its start, and this deals with all others."""
+        taken = [take_data(self.wire)]
+        while len(self.wire) >= (end := max(5, 1 + int.from_bytes(self.wire[1:5]))) and self.wire[0] != ord("d"):
+            kind, body = bytes(self.wire[:1]), bytes(self.wire[5:end])
+            del self.wire[:end]
+            if kind == b"E":
+                raise _server_error(body)
+            if kind not in b"WHcCZNS":
+                raise ProtocolError(f"the publisher sent an unexpected message of type {kind!r}")
+            self.has_started |= kind in b"WH"
+            self.has_ended |= kind in (b"cC" if self._is_replication else b"Z")  # a shutdown sends no more than C
+            taken.append(take_data(self.wire))
+        return taken
 
+    def take_all(self, command: str, take_data: Callable[[bytearray], Taken]) -> Iterator[Taken]:
+        """Run a command to its end. While the server is silent, this still gives something a few times a second."""
+        self.start(command)
+        while not self.has_ended:
+            if self._connection.stop and self._connection.stop.is_set():
+                raise Interrupted("stopped")
+            if select.select([self.socket], [], [], _POLL_S)[0]:
+                self.receive()
+            yield from self.take(take_data)
 
-def open_transport(connection: Connection) -> Transport:
-    return _Libpq(connection) if connection.is_encrypted else _Plain(connection)
-
-
-def take_notice(wire: bytearray) -> bytes | None:
-    """Remove a message other than CopyData from the start of the wire, and give its type. Raise an error message."""
-    end = max(5, 1 + int.from_bytes(wire[1:5]))
-    if len(wire) < end or wire[0] == ord("d"):
-        return None
-    kind, body = bytes(wire[:1]), bytes(wire[5:end])
-    del wire[:end]
-    if kind == b"E":
-        raise _server_error(body)
-    return kind
+    def close(self) -> None:
+        self.socket.close()
+        self._connection.close()
 
 
 def _server_error(fields: bytes) -> psycopg.Error:
@@ -75,8 +103,8 @@ class _Plain:
         self.socket = socket.socket(fileno=os.dup(connection.pgconn.socket))
         self._chunk = memoryview(bytearray(_CHUNK))
 
-    def start(self, command: str) -> None:
-        self._send(b"Q", command.encode() + b"\0")
+    def start(self, command: bytes) -> None:
+        self._send(b"Q", command + b"\0")
 
     def receive(self, wire: bytearray) -> None:
         filled, ended = 0, False
@@ -111,8 +139,8 @@ class _Libpq:
         self._pgconn = connection.pgconn
         self._started = False
 
-    def start(self, command: str) -> None:
-        self._pgconn.send_query(command.encode())
+    def start(self, command: bytes) -> None:
+        self._pgconn.send_query(command)
 
     def receive(self, wire: bytearray) -> None:
         pgconn, pack = self._pgconn, _HEADER.pack

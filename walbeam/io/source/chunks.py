@@ -10,49 +10,59 @@ from dataclasses import replace
 import psycopg
 
 from walbeam.io.postgres.connections import Connection, literal
-from walbeam.io.postgres.transport import open_transport, take_notice
+from walbeam.io.postgres.transport import CopyStream
 from walbeam.io.source import slots
 from walbeam.io.source.pgoutput_options import PgoutputOptions
 from walbeam.options import Streaming
 from walbeam.protocol.lsn import format_lsn
 from walbeam.protocol.wire import as_log_data
 
-_MOST_MESSAGES = 5_000_000
-_SETTINGS = {"work_mem": "64MB"}
-_LIMIT_FILES = """
-    SELECT set_config('temp_file_limit', '1GB', false)
-    WHERE current_setting('is_superuser')::bool AND current_setting('temp_file_limit') = '-1'"""
+TEMPORARY_FILE_CAP = "1GB"
+MOST_MESSAGES = 5_000_000
+# The publisher sends nothing while it collects a chunk, so it would not notice otherwise that walbeam has gone.
+_SETTINGS = {"work_mem": "64MB", "client_connection_check_interval": "1s"}
+_IS_CAPPED = f"""
+    SELECT pg_size_bytes(current_setting('temp_file_limit')) BETWEEN 0 AND pg_size_bytes('{TEMPORARY_FILE_CAP}')"""
+_MAY_CAP = "SELECT has_parameter_privilege('temp_file_limit', 'SET')"
 _COPY_SLOT = "SELECT lsn FROM pg_copy_logical_replication_slot($1, $2, true)"
+
+
+def cap_temporary_files(connection: Connection) -> bool:
+    """Tell whether the server now enforces the cap on this session. A small log can decode to any size."""
+    if connection.value(_IS_CAPPED):
+        return True
+    is_superuser = connection.info.parameter_status("is_superuser") == "on"
+    may_cap = is_superuser or (connection.info.server_version >= 150000 and connection.value(_MAY_CAP))
+    if may_cap:
+        connection.configure({"temp_file_limit": TEMPORARY_FILE_CAP})
+    return bool(may_cap)
 
 
 class ChunkSource:
     """Each chunk holds the transactions whose commit records start in its range."""
 
-    def __init__(self, connection: Connection, request: PgoutputOptions) -> None:
+    def __init__(self, connection: Connection, options: PgoutputOptions) -> None:
         self.connection = connection
-        self.start = self.end = 0  # of the last chunk, as it was asked for
+        self.start = 0  # of the last chunk
         self.messages = self.size = 0
         self.asked_at = 0.0
         self.in_chunk = False
-        self._request = request
+        self._options = options
         self._slot = f"walbeam_backlog_{secrets.token_hex(8)}"
-        connection.configure(_SETTINGS, f"({_LIMIT_FILES})")
-        self.position: int = connection.value(_COPY_SLOT, request.slot, self._slot)
+        connection.configure(_SETTINGS)
+        self.position: int = connection.value(_COPY_SLOT, options.slot, self._slot)
         self.restart_lsn = 0  # where the next chunk will start to read; known after the first
-        self._transport = open_transport(connection)
-        self.socket = self._transport.socket
-        self._rows = bytearray()
+        self._rows = CopyStream(connection)
+        self.socket = self._rows.socket
 
     def ask(self, start: int, end: int, streaming: Streaming) -> None:
-        if streaming is Streaming.PARALLEL:  # a chunk that ends in mid-transaction leaves out up to this much
-            self.connection.configure({"logical_decoding_work_mem": "8MB"})
         changes = self._changes("get", start, end, streaming)
-        self._transport.start(f"COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")
-        self.start, self.end, self.in_chunk, self.asked_at = start, end, True, time.monotonic()
+        self._rows.start(f"COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")
+        self.start, self.in_chunk, self.asked_at = start, True, time.monotonic()
         self.messages = self.size = 0
 
     def sample(self, size: int) -> tuple[int, int]:
-        """The number and the bytes of the messages in the next piece of log, those of open transactions included."""
+        """The number and the bytes of the messages in the next `size` of log, those of open transactions included."""
         with self.connection.transaction():
             self.connection.run("SET LOCAL logical_decoding_work_mem = '64kB'")
             changes = self._changes("peek", self.position, self.position + size, Streaming.ON)
@@ -61,34 +71,27 @@ class ChunkSource:
 
     def receive(self, wire: bytearray) -> bool:
         """Append what has arrived, as the walsender would have sent it. Tell whether anything has."""
-        before, unread = len(wire), len(self._rows)
-        self._transport.receive(self._rows)
-        arrived = len(self._rows) > unread
-        while self.in_chunk:
-            self.messages += as_log_data(self._rows, wire)
-            kind = take_notice(self._rows)
-            if kind is None:
-                break
-            if kind == b"Z":
-                slot = slots.find_slot(self.connection, self._slot)
-                assert slot and slot.confirmed_lsn and slot.restart_lsn, "it lasts as long as its connection"
-                self.position, self.restart_lsn, self.in_chunk = slot.confirmed_lsn, slot.restart_lsn, False
+        before, arrived = len(wire), self._rows.receive()
+        self.messages += sum(self._rows.take(lambda rows: as_log_data(rows, wire)))
         self.size += len(wire) - before
-        return arrived
+        if self._rows.has_ended:
+            slot = slots.find_slot(self.connection, self._slot)
+            assert slot and slot.confirmed_lsn and slot.restart_lsn, "it lasts as long as its connection"
+            self.position, self.restart_lsn, self.in_chunk = slot.confirmed_lsn, slot.restart_lsn, False
+        return arrived > 0
 
     def close(self) -> None:
         """The temporary slot goes with the connection."""
         if self.in_chunk:
             with suppress(psycopg.Error):
                 self.connection.cancel_safe(timeout=1)
-        self.socket.close()
-        self.connection.close()
+        self._rows.close()
 
     def _changes(self, verb: str, start: int, end: int, streaming: Streaming) -> str:
         """A FROM clause. It fails if the slot is past `start`."""
         slot, advance = literal(self._slot), ""
         if start != self.position:
             slot, advance = "a.slot_name", f"pg_replication_slot_advance({slot}, {literal(format_lsn(start))}) a, "
-        options = replace(self._request, streaming=streaming).function_arguments()
-        bounds = f"{literal(format_lsn(end))}, {_MOST_MESSAGES}"
+        options = replace(self._options, streaming=streaming).function_arguments()
+        bounds = f"{literal(format_lsn(end))}, {MOST_MESSAGES}"
         return f"{advance}pg_logical_slot_{verb}_binary_changes({slot}, {bounds}, {options})"

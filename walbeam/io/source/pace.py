@@ -9,7 +9,7 @@ from __future__ import annotations
 import socket
 import time
 
-_BUSY_BYTES, _BUSY_WINDOW_S = 48 << 10, 0.01
+_BUSY_BYTES, BUSY_WINDOW_S = 48 << 10, 0.01
 _GULP, _LONGEST_WAIT_S = 512 << 10, 0.015
 _LOCAL_WINDOW = 256 << 10
 
@@ -42,7 +42,7 @@ class Pace:
         if self.lazy:
             self._nap_s = min(max(self._nap_s * min(2.0, _GULP / max(count, 1)), 0.0002), _LONGEST_WAIT_S)
         self._window_bytes += count
-        if self._window_bytes >= _BUSY_BYTES or now - self._window_at > _BUSY_WINDOW_S:
+        if self._window_bytes >= _BUSY_BYTES or now - self._window_at > BUSY_WINDOW_S:
             self.set_lazy(self._window_bytes >= _BUSY_BYTES)
             self._window_at, self._window_bytes = now, 0
 

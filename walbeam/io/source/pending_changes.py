@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import secrets
-import select
-import struct
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
@@ -14,7 +12,7 @@ import psycopg
 
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.connections import Connection, connect, describe, literal
-from walbeam.io.postgres.transport import open_transport, stream_ended, take_notice
+from walbeam.io.postgres.transport import CopyStream, stream_ended
 from walbeam.io.source.pgoutput_options import PgoutputOptions
 from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.store import StoredSubscription
@@ -22,7 +20,6 @@ from walbeam.options import Origin, Subscription
 from walbeam.protocol import messages
 
 _PING_S = 0.2
-_PING = struct.pack(">cQQQq?", b"r", 0, 0, 0, 0, True)  # confirms nothing
 _LOG_HEADER = 25
 # An open transaction that has written to a table holds both a lock on it and one on its own xid. Autovacuum, which has
 # no user, takes the same two to shorten a table.
@@ -95,22 +92,20 @@ class PendingChanges:
         return None
 
     def _stream(self, command: str) -> Iterator[bytes]:
-        transport, wire = open_transport(self._connection), bytearray()
-        pinged_at: float | None = None
-        with closing(transport.socket):
-            transport.start(command)
-            while True:
-                end = 1 + int.from_bytes(wire[1:5])
-                if wire[:1] == b"d" and len(wire) >= max(5, end):
-                    yield bytes(wire[5:end])
-                    del wire[:end]
-                elif kind := take_notice(wire):
-                    if kind in b"cC":
-                        raise stream_ended()
-                    pinged_at = 0.0 if kind == b"W" else pinged_at
-                else:
-                    if pinged_at is not None and time.monotonic() - pinged_at > _PING_S:
-                        transport.send(_PING)
-                        pinged_at = time.monotonic()
-                    select.select([transport.socket], [], [], _PING_S)
-                    transport.receive(wire)
+        """The contents of the publisher's messages."""
+        pinged_at = 0.0
+        with closing(CopyStream(self._connection)) as walsender:
+            for contents in walsender.take_all(command, _split):
+                yield from contents
+                if walsender.has_started and time.monotonic() - pinged_at > _PING_S:
+                    walsender.send(messages.standby_status(0, ping=True))
+                    pinged_at = time.monotonic()
+        raise stream_ended()
+
+
+def _split(wire: bytearray) -> list[bytes]:
+    contents = []
+    while wire[:1] == b"d" and len(wire) >= (end := max(5, 1 + int.from_bytes(wire[1:5]))):
+        contents.append(bytes(wire[5:end]))
+        del wire[:end]
+    return contents

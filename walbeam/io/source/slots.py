@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import secrets
+import threading
 import time
 from typing import NamedTuple
 
@@ -43,6 +46,12 @@ class Export(NamedTuple):
 
     connection: Connection
     snapshot: Snapshot
+
+
+@functools.cache
+def acquiring(name: str) -> threading.Lock:
+    """A slot serves one session at a time. This process's threads take this lock while they ask for it."""
+    return threading.Lock()
 
 
 def identify(replication: Connection) -> Identity:
@@ -133,6 +142,20 @@ def _no_room(error: psycopg.Error) -> PrerequisiteError:
     )
 
 
+def advance(connection: Connection, name: str, lsn: int) -> None:
+    query = """
+        SELECT pg_replication_slot_advance(slot_name, $2) FROM pg_replication_slots
+        WHERE slot_name = $1 AND confirmed_flush_lsn < $2::pg_lsn"""
+    with acquiring(name):
+        connection.run(query, name, format_lsn(lsn))
+
+
+def names_synchronous_standby(connection: Connection, application_name: str) -> bool:
+    """Whether the publisher's commits may wait for a stream of this name."""
+    names = re.findall(r'"((?:[^"]|"")*)"|([^\s,()"]+)', connection.value("SHOW synchronous_standby_names").lower())
+    return any((quoted.replace('""', '"') or bare) in ("*", application_name.lower()) for quoted, bare in names)
+
+
 def enable_failover(replication: Connection, name: str) -> None:
     replication.run(f"ALTER_REPLICATION_SLOT {quote(name)} (FAILOVER true)")
 
@@ -158,4 +181,5 @@ def free_slot(connection: Connection, name: str) -> None:
 def drop_slot(connection: Connection, name: str) -> None:
     free_slot(connection, name)
     query = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = $1"
-    connection.run(f"{query} AND database = current_database()", name)
+    with acquiring(name):
+        connection.run(f"{query} AND database = current_database()", name)

@@ -47,7 +47,7 @@ class TableState(StrEnum):
 
 UNCOPIED = (TableState.INIT, TableState.COPYING)
 BEHIND = (TableState.COPIED, TableState.WAITING, TableState.CATCHING_UP)
-WITH_LEADER = (TableState.SYNCED, TableState.READY)
+IN_MAIN_STREAM = (TableState.SYNCED, TableState.READY)
 
 
 @dataclass(frozen=True)

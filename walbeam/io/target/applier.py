@@ -2,10 +2,10 @@
 
 Who waits for whom, and why each wait ends:
 
-- Every commit, prepare and abort gets a *turn*, in the order of submission, and is done only in its turn.
-- A batch starts after the earlier turns whose rows it may touch: all of them, unless it is a block whose footprint
-  shows otherwise. A block's inserts of new keys may have a head start. Each writer takes its batches in order. So these
-  waits point only backwards, and form no cycle.
+- Every commit, prepare and abort gets a *commit number*, in the order of submission, and is done only once all lower
+  ones are.
+- A batch starts after the earlier commits whose rows it may touch: all of them, unless it is a block whose footprint
+  shows otherwise. Each writer takes its batches in order. So these waits point only backwards, and form no cycle.
 - A row lock on the target can point forwards: a writer may wait for a streamed transaction whose end comes later, or
   for a later block. The server cannot see that cycle. `Watchdog` does, and the stream restarts without the overlap.
 """
@@ -17,47 +17,57 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from psycopg.errors import OutOfMemory
 
-from walbeam.errors import PrerequisiteError, RefusedError, RestartNeeded, TransientError
+from walbeam.errors import Feature, PrerequisiteError, RefusedError, RestartNeeded, TransientError, WalbeamError
 from walbeam.io.backlog import WRITER_LIMIT, weight
 from walbeam.io.postgres.connections import Interrupted, UnreachableError, describe
 from walbeam.io.target import slices
-from walbeam.io.target.overlap import head_start, meet
+from walbeam.io.target.overlap import meet
 from walbeam.io.target.writer import AfterSection, Destination, Writer
-from walbeam.protocol.batches import Batch, Copy, Footprint
+from walbeam.protocol.batches import Batch, Footprint
 from walbeam.protocol.cells import count_changes
 from walbeam.protocol.changes import read_frames
 from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare
 from walbeam.protocol.runs import Kind, Marking, Run
 
-# Called in its turn, just before each commit that moves the position. It may add to the open transaction.
+# Called just before each commit that moves the position, in their order. It may add to the open transaction.
 BeforeCommit = Callable[[Writer, Run, Ending], None]
 
 
 @dataclass(frozen=True)
 class _Job:
     batch: Batch
-    after: int  # starts once this many turns are done
-    ahead: list[Copy]  # but these start at once
-    turn: int | None
+    after: int  # starts once this many commits are done
+    weight: int
+    commit_number: int | None
     done: Callable[[], None]
 
 
 @dataclass
-class Lane:
+class _WriterThread:
     purpose: str
     jobs: deque[_Job] = field(default_factory=deque)
     load: int = 0
     writer: Writer | None = None
     thread: threading.Thread | None = None
-    xid: int = 0  # of the streamed transaction that it holds
+    xid: int = 0  # of the streamed transaction that it has open
+
+
+class WriterState(NamedTuple):
+    purpose: str
+    pid: int
+    xid: int  # of the streamed transaction that it has open, or 0
+    waiting_since: float | None  # for an answer of the target
 
 
 def _require_order(run: Run) -> None:
     if run.reordered:
-        raise RestartNeeded("The target does not take a block with prepared transactions as a whole.", merging=False)
+        raise RestartNeeded(
+            "The target does not take a block with prepared transactions as a whole.", {Feature.MERGED_PREPARES}
+        )
 
 
 class Applier:
@@ -73,52 +83,64 @@ class Applier:
         self.position = position  # durable on the target
         self.before_commit: BeforeCommit | None = None
         self.after_section: AfterSection | None = None
-        self.lanes = [Lane(f"writer {number}") for number in range(ordinary_writers)]
-        self.lanes += [Lane(f"stream writer {number}") for number in range(streaming_writers)]
-        self._ordinary = self.lanes[:ordinary_writers]
+        self._workers = [_WriterThread(f"writer {number}") for number in range(ordinary_writers)]
+        self._workers += [_WriterThread(f"stream writer {number}") for number in range(streaming_writers)]
+        self._ordinary = self._workers[:ordinary_writers]
         self._destination = destination
         self._prepared = prepared
         self._fail = fail
         self._stop = threading.Event()
         self._changed = threading.Condition()
-        self._slice = slices.SliceSize()  # used only in a turn
-        self._turns = 0
-        self._turns_done = 0
-        self._open_turns: deque[tuple[int, Footprint | None]] = deque()
+        self._slice = slices.SliceSize()  # used only by the writer whose commit is next
+        self._sequence = 0
+        self._numbered = 0
+        self._committed = 0
+        self._uncommitted: deque[tuple[int, Footprint | None]] = deque()
         self._counts: Counter[str] = Counter()  # stored with the next commit
 
     def start(self) -> None:
         """The first writer connects while the first run is being read. The others connect when they are needed."""
-        self._open(self.lanes[0])
+        self._open(self._workers[0])
 
     def submit(self, batch: Batch, done: Callable[[], None] = lambda: None) -> None:
         """Queue a batch. Binder must come in the order of the commit sequence."""
         run = batch.run
+        if run.sequence < self._sequence:
+            raise WalbeamError(f"The commit sequence puts run {run.sequence} after a later one, unlike the publisher.")
+        self._sequence = run.sequence
         if run.kind is Kind.PLACEHOLDER:
             with self._changed:
                 self._counts.update(run.counts)
             done()
             return
-        after, ahead = self._depends_on(batch)
+        after = self._depends_on(batch)
         with self._changed:
-            turn = None
+            commit_number = None
             if run.ending or run.kind is Kind.ABORT:
-                turn = self._turns
-                self._turns += 1
-                self._open_turns.append((turn, batch.footprint))
-            follows_last = self._turns - 1 <= (self._turns_done if ahead else max(after, self._turns_done))
-            lane = self._lane_for(run, follows_last)
-            lane.jobs.append(_Job(batch, after, ahead, turn, done))
-            lane.load += weight(run)
-            self._open(lane)
+                commit_number = self._numbered
+                self._numbered += 1
+                self._uncommitted.append((commit_number, batch.footprint))
+            follows_last = self._numbered - 1 <= max(after, self._committed)
+            worker = self._worker_for(run, follows_last)
+            worker.jobs.append(_Job(batch, after, weight(run), commit_number, done))
+            worker.load += worker.jobs[-1].weight
+            self._open(worker)
             self._changed.notify_all()
 
     def wait_for_room(self, run: Run) -> None:
-        """For batches that the backlog does not count: those read from spill files."""
-        self._wait(lambda: self._lane_for(run, True).load < WRITER_LIMIT // 2)
+        """For batches that the backlog does not hold back: those from spill files."""
+        self._wait(lambda: self._worker_for(run, True).load < WRITER_LIMIT // 2)
+
+    def writers(self) -> list[WriterState]:
+        """Those that are connected."""
+        with self._changed:
+            connected = [(worker, worker.writer) for worker in self._workers if worker.writer]
+            return [
+                WriterState(w.purpose, writer.pid, w.xid, writer.connection.waiting_since) for w, writer in connected
+            ]
 
     def drain(self) -> None:
-        self._wait(lambda: self._turns_done == self._turns)
+        self._wait(lambda: self._committed == self._numbered)
 
     def stop(self) -> None:
         self._stop.set()
@@ -128,30 +150,31 @@ class Applier:
     def close(self) -> list[int]:
         """Give the writers' backends. One that was busy or blocked has not noticed that it is cut off."""
         self.stop()
-        for lane in self.lanes:
-            if lane.thread:
-                lane.thread.join()
-        return [lane.writer.pid for lane in self.lanes if lane.writer]
+        for worker in self._workers:
+            if worker.thread:
+                worker.thread.join()
+        return [writer.pid for writer in self.writers()]
 
-    def _open(self, lane: Lane) -> None:
-        if lane.thread is None:
-            lane.thread = threading.Thread(target=self._work, args=(lane,), name=lane.purpose, daemon=True)
-            lane.thread.start()
+    def _open(self, worker: _WriterThread) -> None:
+        if worker.thread is None:
+            worker.thread = threading.Thread(target=self._work, args=(worker,), name=worker.purpose, daemon=True)
+            worker.thread.start()
 
-    def _depends_on(self, batch: Batch) -> tuple[int, list[Copy]]:
+    def _depends_on(self, batch: Batch) -> int:
         if batch.run.kind is Kind.ABORT:  # at once, since an earlier writer may be waiting for its locks
-            return 0, []
+            return 0
         with self._changed:
-            earlier = list(self._open_turns)
-        after = next((turn + 1 for turn, footprint in reversed(earlier) if meet(footprint, batch.footprint)), 0)
-        return after, head_start(batch, [footprint for _, footprint in earlier]) if after else []
+            earlier = list(self._uncommitted)
+        return next(
+            (commit_number + 1 for commit_number, footprint in reversed(earlier) if meet(footprint, batch.footprint)), 0
+        )
 
-    def _lane_for(self, run: Run, follows_last: bool) -> Lane:
+    def _worker_for(self, run: Run, follows_last: bool) -> _WriterThread:
         if run.writer is not None:
-            return self.lanes[len(self._ordinary) + run.writer]
+            return self._workers[len(self._ordinary) + run.writer]
         if run.kind is not Kind.BLOCK or follows_last:
             return self._ordinary[0]
-        return min(self._ordinary, key=lambda lane: len(lane.jobs))
+        return min(self._ordinary, key=lambda worker: len(worker.jobs))
 
     def _wait(self, condition: Callable[[], object]) -> None:
         with self._changed:
@@ -159,55 +182,56 @@ class Applier:
         if self._stop.is_set():
             raise Interrupted("stopped")
 
-    def _connect(self, lane: Lane) -> Writer:
+    def _connect(self, worker: _WriterThread) -> Writer:
         try:
-            return Writer(self._destination, lane.purpose, self._stop)
+            return Writer(self._destination, worker.purpose, self._stop)
         except (PrerequisiteError, UnreachableError) as error:  # such as no free origin or connection
-            run = lane.jobs[0].batch.run if lane.jobs else None
+            run = worker.jobs[0].batch.run if worker.jobs else None
             if run and run.kind is Kind.FRAGMENT and run.writer is not None:  # a held transaction's early start
-                raise RestartNeeded(f"{error} Going on without that writer.", frozenset({run.xid})) from None
+                raise RestartNeeded(f"{error} Going on without that writer.", {run.xid}) from None
             if not any(other.thread for other in self._ordinary[1:]):
                 raise
-            raise RestartNeeded(f"{error} Going on with one writer.", several_writers=False) from None
+            raise RestartNeeded(f"{error} Going on with one writer.", {Feature.SEVERAL_WRITERS}) from None
 
-    def _work(self, lane: Lane) -> None:
+    def _work(self, worker: _WriterThread) -> None:
         try:
-            lane.writer = self._connect(lane)
+            worker.writer = self._connect(worker)
             while True:
-                self._wait(lambda: lane.jobs and (lane.jobs[0].ahead or self._turns_done >= lane.jobs[0].after))
-                self._take_next(lane, lane.writer)
+                self._wait(lambda: worker.jobs and self._committed >= worker.jobs[0].after)
+                self._take_next(worker, worker.writer)
         except Interrupted:
             pass
         except BaseException as error:
             if isinstance(error, RefusedError) and not error.lsn:  # it may yet abort, and has no LSN to report
-                error = RestartNeeded(f"The target refuses the streamed transaction {lane.xid}.", frozenset({lane.xid}))
+                error = RestartNeeded(f"The target refuses the streamed transaction {worker.xid}.", {worker.xid})
             elif isinstance(error, RefusedError):
-                error.xid = lane.jobs[0].batch.run.xid
-            elif isinstance(error, OutOfMemory) and lane.xid:  # once spilled, it takes no locks for its savepoints
-                error = RestartNeeded(f"The target says: {describe(error)}.", frozenset({lane.xid}))
+                error.xid = worker.jobs[0].batch.run.xid
+            elif isinstance(error, OutOfMemory) and worker.xid:  # once spilled, it takes no locks for its savepoints
+                error = RestartNeeded(f"The target says: {describe(error)}.", {worker.xid})
             elif isinstance(error, OutOfMemory):
                 error = TransientError(f"The target says: {describe(error)}. {error.diag.message_hint or ''}".strip())
             self._fail(error)
         finally:
-            if lane.writer:
-                lane.writer.connection.close()
+            if worker.writer:
+                worker.writer.connection.close()
 
-    def _take_next(self, lane: Lane, writer: Writer) -> None:
-        job = lane.jobs[0]
+    def _take_next(self, worker: _WriterThread, writer: Writer) -> None:
+        job = worker.jobs[0]
         run = job.batch.run
-        lane.xid = run.xid if run.writer is not None else 0
         with self._changed:
+            worker.xid = run.xid if run.writer is not None else 0
             self._counts.update(() if run.ending else run.counts)
         if run.kind is Kind.BLOCK:
             self._commit_block(writer, job)
         else:
             self._carry_out(writer, job)
         with self._changed:
-            lane.jobs.popleft()
-            lane.load -= weight(run)
-            if job.turn is not None:
-                self._turns_done += 1
-                self._open_turns.popleft()
+            worker.jobs.popleft()
+            worker.load -= job.weight
+            if job.commit_number is not None:
+                worker.xid = worker.xid if run.rollback_to else 0
+                self._committed += 1
+                self._uncommitted.popleft()
             self._changed.notify_all()
         job.done()
 
@@ -217,43 +241,54 @@ class Applier:
             writer.rollback_to(run.rollback_to) if run.rollback_to else writer.rollback()
         elif run.payload:
             writer.apply(job.batch, self.after_section)
-        if job.turn is not None:
-            self._await_turn(job)
+        if job.commit_number is not None:
+            self._await_earlier_commits(job)
         if run.ending:
             self._end(writer, run, run.ending)
 
-    def _await_turn(self, job: _Job) -> None:
-        self._wait(lambda: self._turns_done == job.turn)
+    def _await_earlier_commits(self, job: _Job) -> None:
+        self._wait(lambda: self._committed == job.commit_number)
 
     def _commit_block(self, writer: Writer, job: _Job) -> None:
         run = job.batch.run
+        is_next = self._committed == job.commit_number
+        if self._try_as_planned(writer, job.batch, job):
+            return
+        self._await_earlier_commits(job)
+        current = writer.refreshed(run)
+        one_by_one = run.transactions > 1 and any(table.alone for table in current.tables.values())
+        batch = job.batch if current is run else self._destination.plan(current)
+        # What was in its way may have gone with the earlier commits.
+        if not one_by_one and not (is_next and current is run) and self._try_as_planned(writer, batch, job):
+            return
+        if one_by_one:
+            _require_order(run)
+        self._commit_in_slices(
+            writer, current, lambda: 1 if one_by_one else len(run.payload) if run.reordered else self._slice.size
+        )
+
+    def _try_as_planned(self, writer: Writer, batch: Batch, job: _Job) -> bool:
+        run = batch.run
         assert run.ending
         try:
-            if slices.gains_from_sets(job.batch) and self._try_block(writer, job):
-                self._await_turn(job)
-                self._commit(writer, run, run.ending, run.transactions)
-                return
+            if not (slices.gains_from_sets(batch) and writer.try_block(batch)):
+                return False
+            self._await_earlier_commits(job)
+            self._commit(writer, run, run.ending, run.transactions)
         except OutOfMemory:
             writer.rollback()
             if not run.payload:
                 raise
-        self._await_turn(job)
-        self._commit_in_slices(writer, run, lambda: len(run.payload) if run.reordered else self._slice.size)
-
-    def _try_block(self, writer: Writer, job: _Job) -> bool:
-        alone = self._turns_done == job.turn
-        if writer.try_block(job.batch, job.ahead, lambda: self._wait(lambda: self._turns_done >= job.after)):
-            return True
-        self._await_turn(job)
-        return not alone and writer.try_block(job.batch)
+            return False
+        return True
 
     def _commit_in_slices(self, writer: Writer, run: Run, size: Callable[[], int]) -> None:
         done = 0
         while done < len(run.payload):
-            started, part = time.monotonic(), slices.cut(run, done, size())
-            self._commit_slice(writer, part)
-            self._slice.note(len(part.payload), time.monotonic() - started)
-            done += len(part.payload)
+            started, next_slice = time.monotonic(), slices.cut(run, done, size())
+            self._commit_slice(writer, next_slice)
+            self._slice.note(len(next_slice.payload), time.monotonic() - started)
+            done += len(next_slice.payload)
 
     def _commit_slice(self, writer: Writer, run: Run) -> None:
         assert run.ending

@@ -1,9 +1,8 @@
 """Finds out what a writer is waiting for, and breaks the waits that would never end.
 
 A writer that waits for a lock of another writer, directly or through other sessions, is in a cycle that the server
-cannot see: the holder waits for its next batch or for its turn, and so for the waiter. Whether the main stream is that
-waiter, waits for its commit, or waits for room in its queue makes no difference. The stream restarts with the overlap
-ruled out.
+cannot see: the holder waits for its next batch or for earlier commits, and so for the waiter. The stream restarts with
+the overlap ruled out.
 """
 
 from __future__ import annotations
@@ -11,10 +10,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 
-from walbeam.errors import RefusedError, RestartNeeded, TransientError
+from walbeam.errors import Feature, RefusedError, RestartNeeded, TransientError
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, literal
 from walbeam.io.state.store import Store
-from walbeam.io.target.applier import Lane
+from walbeam.io.target.applier import WriterState
 
 SUSPICIOUS_AFTER_S = 0.5
 # Writers that fill one table side by side take turns at its other locks, such as the one to extend it. Those pass.
@@ -45,27 +44,27 @@ class Watchdog:
         self._fate_of = fate_of
         self._last_working: dict[int, float] = {}
 
-    def inspect(self, lanes: Sequence[Lane]) -> list[str]:
+    def inspect(self, writers: Sequence[WriterState]) -> list[str]:
         """Describe the waits for other people's locks. Raise if a wait needs a restart."""
-        ours = {lane.writer.pid: lane for lane in lanes if lane.writer}
+        ours = {writer.pid: writer for writer in writers}
         self._last_working = {pid: seen for pid, seen in self._last_working.items() if pid in ours}
         waits = []
-        for pid, lane in ours.items():
-            since = lane.writer.connection.waiting_since if lane.writer else None
+        for pid, writer in ours.items():
+            since = writer.waiting_since
             if since is None or time.monotonic() - since < SUSPICIOUS_AFTER_S:
                 continue
             blockers = dict(self._connection.rows(_BLOCKERS, pid))
             if involved := [ours[blocker] for blocker in blockers if blocker in ours and blocker != pid]:
-                xids = frozenset(other.xid for other in (lane, *involved) if other.xid)
-                reason = f"Deadlock: {lane.purpose} waits for a lock that {involved[0].purpose} holds."
-                raise RestartNeeded(reason, xids, several_writers=all(other.xid for other in involved))
+                without = {other.xid or Feature.SEVERAL_WRITERS for other in involved} | {writer.xid} - {0}
+                reason = f"Deadlock: {writer.purpose} waits for a lock that {involved[0].purpose} holds."
+                raise RestartNeeded(reason, without)
             if 0 in blockers:
                 self._end_prepared_blockers(pid, [*blockers])
             if blockers:
                 names = (
                     f"pid {other} ({name})" if other else "a prepared transaction" for other, name in blockers.items()
                 )
-                waits.append(f"{lane.purpose} waits for a lock held by {', '.join(names).replace(' ()', '')}")
+                waits.append(f"{writer.purpose} waits for a lock held by {', '.join(names).replace(' ()', '')}")
             self._check_link(pid, since)
         return waits
 

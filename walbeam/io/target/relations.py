@@ -1,20 +1,27 @@
-"""Finds the target's table for each Relation message of a stream."""
+"""Finds the target's table for each Relation message of a stream.
+
+Read asks first, since Plan needs a table's key and types. But a change that has not been applied yet may alter the
+table, through a replica trigger. So Read only gets the newest mapping that is known, or a stand-in if there is none.
+The writer checks it in the transaction that applies the change, and reads the catalog again if it no longer holds.
+"""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-from walbeam.errors import PrerequisiteError, RestartNeeded
-from walbeam.io.postgres.catalog import TableName, TargetColumn, describe_tables, missing_table
+from walbeam.errors import Feature, PrerequisiteError, RestartNeeded
+from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.postgres.connections import Connection
-from walbeam.io.postgres.types import streams_in_binary
+from walbeam.io.postgres.types import TEXT, streams_in_binary
 from walbeam.io.source.publications import PublishedTable
-from walbeam.io.target.mapping import Mapping, map_table, refusal
+from walbeam.io.target.mapping import Mapping, map_table
 from walbeam.protocol import messages
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.messages import Relation
-from walbeam.protocol.runs import Table
+from walbeam.protocol.runs import Matching, Run, Table
 
 
 class Subscribed(NamedTuple):
@@ -25,8 +32,15 @@ class Subscribed(NamedTuple):
     published: bool = True
 
 
+class Misfit(NamedTuple):
+    """Why the target cannot take a table's changes as things stand."""
+
+    table: TableName
+    cause: str
+
+
 class Mappings:
-    """Resolves Relation messages for one stream. Read adds to it, and the writers look up what Read has added."""
+    """Shared by the reader and the writers of one stream. `connection` is the reader's."""
 
     def __init__(
         self,
@@ -41,54 +55,100 @@ class Mappings:
         self._subscribed = subscribed
         self._base_types = base_types
         self._rename = rename
-        self._targets = describe_tables(connection, [rename(table.name) for table in subscribed.values()])
-        self._by_definition: dict[bytes, Table] = {}
-        self._by_version: list[Mapping] = []
+        self._at_start = describe_tables(connection, [rename(table.name) for table in subscribed.values()])
+        self._lock = threading.Lock()
+        self._newest: dict[bytes, Table] = {}  # by Relation message
+        self._known: dict[tuple[bytes, object], Table] = {}  # by that message and the state of the target's table
+        self._by_version: list[Mapping | Misfit] = []
         self.binary = allow_binary and all(self._fits_binary(table) for table in published if table.oid in subscribed)
 
     def __getitem__(self, table: Table) -> Mapping:
-        return self._by_version[table.version]
-
-    def _fits_binary(self, table: PublishedTable) -> bool:
-        target = self._targets.get(self._rename(TableName(table.schema, table.name)))
-        known = target.columns if target else {}
-        return all(self._agree(type_oid, known[name]) for name, type_oid in table.columns if name in known)
-
-    def _agree(self, source_type: int, column: TargetColumn) -> bool:
-        return streams_in_binary(self._base_types.get(source_type, source_type), column.form)
+        mapping = self._by_version[table.version]
+        assert isinstance(mapping, Mapping), "a writer asks for misfits first"
+        return mapping
 
     def resolve(self, definition: bytes, finish_lsn: int) -> Table | int:
-        if table := self._by_definition.get(definition):
+        """For Read. Give the table, or else a later finish LSN below which its changes are to be dropped."""
+        if table := self._newest.get(definition):
             return table
-        relation = messages.decode(definition)
-        assert isinstance(relation, Relation)
+        relation = _decode(definition)
         subscribed = self._subscribed.get(relation.relid)
         if subscribed is None or finish_lsn < subscribed.since:
             return subscribed.since if subscribed else END_OF_LOG
-        try:
-            mapping = self._map(relation, definition, subscribed)
-        except PrerequisiteError as problem:
-            if not finish_lsn:  # the transaction may yet abort
-                raise RestartNeeded(str(problem), streaming=False) from None
-            raise refusal(str(problem), finish_lsn, str(subscribed.name)) from None
-        if mapping is None:
-            return END_OF_LOG
-        pairs = zip(relation.columns, mapping.columns, strict=True)
-        if self.binary and not all(self._agree(column.type_oid, stored) for column, stored in pairs):
-            raise RestartNeeded(f"A column of {subscribed.name} needs the text format.", binary=False)
-        self._by_version.append(mapping)
-        self._by_definition[definition] = mapping.table
-        return mapping.table
-
-    def _map(self, relation: Relation, definition: bytes, subscribed: Subscribed) -> Mapping | None:
-        # A backlog can still use a table's old name, and the target may not have followed a renaming yet.
-        names = [self._rename(subscribed.name), self._rename(TableName(relation.schema, relation.name))]
-        target = self._targets.pop(names[0], None)  # later definitions follow DDL, so they get a fresh look
+        target = self._at_start.pop(self._rename(subscribed.name), None)  # later definitions follow DDL
         if target is None or any(column.name not in target.columns for column in relation.columns):
-            found = describe_tables(self._connection, list(set(names)))
-            target = found.get(names[0]) or found.get(names[1])
-        if target:
-            return map_table(relation, definition, target, len(self._by_version), self.binary)
-        if subscribed.published:
-            raise missing_table(names[0])
-        return None  # it is gone on both sides
+            (target,) = self._find_targets(self._connection, [relation])
+        if target is None and not subscribed.published:
+            return END_OF_LOG  # it is gone on both sides
+        return self._note(definition, target)
+
+    def misfits(self, run: Run) -> dict[int, Misfit]:
+        found = {relid: self._by_version[table.version] for relid, table in run.tables.items()}
+        return {relid: misfit for relid, misfit in found.items() if isinstance(misfit, Misfit)}
+
+    def is_current(self, run: Run) -> bool:
+        """Whether the run's tables all fit, and nothing newer is known of them."""
+        return not self.misfits(run) and self.with_newest(run) is run
+
+    def with_newest(self, run: Run) -> Run:
+        """The run with the newest tables that are known: itself, if it has them already."""
+        return _with_tables(run, {relid: self._newest[table.definition] for relid, table in run.tables.items()})
+
+    def reread(self, connection: Connection, run: Run) -> Run:
+        """The run with its tables as this connection sees them now: itself, if they are as it has them."""
+        targets = self._find_targets(connection, [_decode(table.definition) for table in run.tables.values()])
+        pairs = zip(run.tables.items(), targets, strict=True)
+        return _with_tables(run, {relid: self._note(table.definition, target) for (relid, table), target in pairs})
+
+    def _find_targets(self, connection: Connection, relations: list[Relation]) -> list[TargetTable | None]:
+        # A backlog can still use a table's old name, and the target may not have followed a renaming yet.
+        names = [
+            (self._rename(self._subscribed[each.relid].name), self._rename(TableName(each.schema, each.name)))
+            for each in relations
+        ]
+        found = describe_tables(connection, list({name for both in names for name in both}))
+        return [found.get(stored) or found.get(sent) for stored, sent in names]
+
+    def _note(self, definition: bytes, target: TargetTable | None) -> Table:
+        key = (definition, target and (target.oid, target.name, target.stamp))
+        with self._lock:
+            if key not in self._known:
+                self._known[key], mapping = self._map(definition, target, len(self._by_version))
+                self._by_version.append(mapping)
+            table = self._newest[definition] = self._known[key]
+        return table
+
+    def _map(self, definition: bytes, target: TargetTable | None, version: int) -> tuple[Table, Mapping | Misfit]:
+        relation = _decode(definition)
+        name = self._subscribed[relation.relid].name
+        if self.binary and not all(self._agree(column.name, column.type_oid, target) for column in relation.columns):
+            raise RestartNeeded(f"A column of {name} needs the text format.", {Feature.BINARY})
+        try:
+            if target is None:
+                raise missing_table(self._rename(name))
+            mapping = map_table(relation, definition, target, version, self.binary)
+        except PrerequisiteError as problem:
+            types = (TEXT,) * len(relation.columns)
+            stand_in = Table(version, definition, types, (), Matching.NONE, self.binary, in_order=True)
+            return stand_in, Misfit(name, str(problem))
+        return mapping.table, mapping
+
+    def _fits_binary(self, table: PublishedTable) -> bool:
+        target = self._at_start.get(self._rename(TableName(table.schema, table.name)))
+        return all(self._agree(column.name, column.type_oid, target) for column in table.columns)
+
+    def _agree(self, column: str, type_oid: int, target: TargetTable | None) -> bool:
+        """A column that the target lacks is expected to get the publisher's type."""
+        sent = self._base_types.get(type_oid, type_oid)
+        return streams_in_binary(sent, target.columns[column].form if target and column in target.columns else sent)
+
+
+def _decode(definition: bytes) -> Relation:
+    relation = messages.decode(definition)
+    assert isinstance(relation, Relation)
+    return relation
+
+
+def _with_tables(run: Run, tables: dict[int, Table]) -> Run:
+    is_same = all(table.version == run.tables[relid].version for relid, table in tables.items())
+    return run if is_same else replace(run, tables=tables)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
 import psycopg
+from psycopg.pq import TransactionStatus
 
-from walbeam.errors import RestartNeeded, TransientError
+from walbeam.errors import RefusedError, TransientError
 from walbeam.io.postgres.connections import describe, is_transient, literal
 from walbeam.io.postgres.pipeline_mode import BoundStatement, StatementPipeline, command
 from walbeam.io.state.lease import connect_writer
-from walbeam.io.state.store import ADD_COUNTS, tag_prefix
+from walbeam.io.state.progress import ProgressRow
+from walbeam.io.state.store import tag_prefix
+from walbeam.io.target import barriers
 from walbeam.io.target.bind import Binder
 from walbeam.io.target.conflicts import ConflictContext
 from walbeam.io.target.mapping import refusal
@@ -33,18 +35,8 @@ _PLANNER_SETTINGS = {
     "plan_cache_mode": "force_generic_plan",
     "work_mem": "64MB",
 }
-# The COMMIT follows in the same round trip, so a row that is not as expected has to raise an error.
-_ADVANCE = """
-    WITH moved AS (
-        UPDATE walbeam.progress SET lsn = $5, commit_time = coalesce($6, commit_time),
-            transactions = transactions + $7, changes = changes + $8
-        WHERE subscription = $1 AND slot = $2 AND owner = $3 AND lsn = $4 RETURNING 1)
-    SELECT 1 / count(*) FROM moved"""
-_MARK = "INSERT INTO walbeam.prepared SELECT $1, unnest($2::int8[]) ON CONFLICT DO NOTHING"
-_UNMARK = "DELETE FROM walbeam.prepared WHERE subscription = $1 AND xid = ANY ($2::int8[])"
-_IS_MARKED = "SELECT FROM walbeam.prepared WHERE subscription = $1 AND xid = $2"
 _TAG = "SELECT pg_replication_origin_xact_setup($1, coalesce($2, now()))"
-# Called once a section of a part or a segment is applied. It may add to the open transaction.
+# Called once a section of a fragment or a segment is applied. It may add to the open transaction.
 AfterSection = Callable[["Writer", Run, Section], None]
 
 
@@ -53,15 +45,14 @@ class Destination:
     """What all writers of a stream share."""
 
     dsn: str
-    subscription: str
-    slot: str
-    owner: int
+    progress: ProgressRow
     mappings: Mappings
     action_for: Callable[[Conflict], Action]
+    plan: Callable[[Run], Batch]  # for changes whose tables have been altered since Plan saw them
 
 
-def _savepoint_name(mark: SavepointId) -> str:
-    return f"s{mark.sequence}_{mark.ordinal}"
+def _savepoint_name(savepoint: SavepointId) -> str:
+    return f"s{savepoint.sequence}_{savepoint.ordinal}"
 
 
 def _time(ending: Ending) -> str | None:
@@ -71,44 +62,34 @@ def _time(ending: Ending) -> str | None:
 class Writer:
     def __init__(self, destination: Destination, purpose: str, stop: threading.Event) -> None:
         self._destination = destination
-        self.connection = connection = connect_writer(destination.dsn, destination.subscription, purpose, stop)
+        self._mappings = destination.mappings
+        self.connection = connection = connect_writer(destination.dsn, destination.progress.subscription, purpose, stop)
         self.pid = connection.info.backend_pid
         connection.configure(_PLANNER_SETTINGS)
-        # The publisher is told that a position is safe as soon as its commit returns.
-        connection.run(
-            "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-        )
-        self._prefix = tag_prefix(connection, destination.subscription)
+        self._prefix = tag_prefix(connection, destination.progress.subscription)
         knows_origins = connection.value("SELECT current_setting('track_commit_timestamp')::bool")
         self._pipeline = StatementPipeline(connection)
         self._binder = Binder(destination.mappings, self._prefix if knows_origins else None)
         self._counts: Counter[str] = Counter()
         self._context = ConflictContext(
-            self._pipeline, self._binder, destination.subscription, destination.action_for, self._counts
+            self._pipeline, self._binder, destination.progress.subscription, destination.action_for, self._counts
         )
         self._deferred: list[BoundStatement] = []  # these go out with the next round trip
         self._open = False
         self.changes = 0
 
-    def try_block(self, batch: Batch, ahead: Sequence[Copy] = (), pause: Callable[[], None] = lambda: None) -> bool:
-        """Apply a block as planned. If anything is not as expected, roll back and say so.
-
-        The operations in `ahead` go first, and the rest after `pause`.
-        """
+    def try_block(self, batch: Batch) -> bool:
+        """Apply a block as planned. If anything is not as expected, roll back and say so."""
         if batch.changes:
             self._begin()
-            early = {id(copy) for copy in ahead}
-            rest = [operation for operation in batch.sections[0].operations if id(operation) not in early]
-            if copied := all(self._copy(batch.run, copy) for copy in ahead):
-                pause()
-            if not (copied and self._try(batch.run, rest)):
+            if not self._try(batch.run, batch.sections[0].operations):
                 self.rollback()
                 return False
         self.changes += batch.changes
         return True
 
     def apply(self, batch: Batch, after: AfterSection | None = None) -> None:
-        """Add a part or a segment to the open transaction."""
+        """Add a fragment or a segment to the open transaction."""
         run = batch.run
         for ordinal, section in enumerate(batch.sections):
             self._begin()
@@ -117,46 +98,49 @@ class Writer:
             if section.operations:
                 self._deferred.append(command("SAVEPOINT section"))
                 if not self._try(run, section.operations):
-                    self._pipeline.run(command("ROLLBACK TO section"))
+                    self._pipeline.run(*self._due(), command("ROLLBACK TO section"))
                     self.replay(run, section.start, section.end)
                 self._deferred.append(command("RELEASE section"))
                 if after:
                     after(self, run, section)
         self.changes += batch.changes
 
-    def replay(self, run: Run, start: int, end: int) -> None:
-        self._begin()
-        if not self._attempt([self._binder.same_tables(run)]):
-            raise RestartNeeded("A table has been altered on the target.")
-        replay(self._context, run, start, end)
+    def refreshed(self, run: Run) -> Run:
+        """The run with its tables as they are on the target now: itself, if they are as it has them."""
+        newest = self._mappings.with_newest(run)
+        if self._attempt([]) and not self._mappings.misfits(newest) and self._has_same_tables(newest):
+            return newest
+        return self._mappings.reread(self.connection, run)
 
-    def rollback_to(self, mark: SavepointId) -> None:
+    def replay(self, run: Run, start: int, end: int) -> None:
+        """Add changes that have not gone as planned to the open transaction, or raise RefusedError."""
+        self._begin()
+        self._apply_with_care(barriers.excerpt(run, start, end), has_failed=True)
+
+    def rollback_to(self, savepoint: SavepointId) -> None:
         self._pipeline.run(
-            *self._due(), command(f"ROLLBACK TO {_savepoint_name(mark)}"), command(f"RELEASE {_savepoint_name(mark)}")
+            *self._due(),
+            command(f"ROLLBACK TO {_savepoint_name(savepoint)}"),
+            command(f"RELEASE {_savepoint_name(savepoint)}"),
         )
 
     def rollback(self) -> None:
-        if self._open:
+        if self.connection.pgconn.transaction_status != TransactionStatus.IDLE:
             self._pipeline.run(command("ROLLBACK"))
         self._reset()
 
     def commit(self, position: int, marking: Marking, ending: Ending, transactions: int, counts: Counter[str]) -> None:
         """Commit the open transaction together with the move from `position` to the marking's."""
-        place = self._destination
-        facts = (format_lsn(position), format_lsn(marking.position), _time(ending), transactions, self.changes)
         self._begin()
-        calls = [*self._due(), command(_ADVANCE, place.subscription, place.slot, place.owner, *facts)]
-        for statement, xids in ((_MARK, marking.marked), (_UNMARK, marking.unmarked)):
-            calls += [command(statement, place.subscription, f"{{{','.join(map(str, xids))}}}")] if xids else []
-        if totals := counts + self._counts:
-            calls.append(command(ADD_COUNTS, place.subscription, json.dumps(totals)))
+        totals = (transactions, self.changes, counts + self._counts)
+        calls = [*self._due(), *self._destination.progress.advance(position, marking, _time(ending), *totals)]
         self._end(calls, "COMMIT", ending)
 
     def prepare(self, ending: Ending) -> None:
         """The progress row is left alone: a prepared transaction would keep it locked."""
         self._begin()
         counts, changes = self._counts.copy(), self.changes
-        marker = command("INSERT INTO walbeam.prepared VALUES ($1, $2)", self._destination.subscription, ending.xid)
+        marker = self._destination.progress.mark(ending.xid)
         self._end([*self._due(), marker], f"PREPARE TRANSACTION {self._gid(ending.xid)}", ending)
         self._counts.update(counts)
         self.changes = changes
@@ -166,10 +150,10 @@ class Writer:
         verb = "COMMIT" if commit else "ROLLBACK"
         self._pipeline.run(self._tag(ending))
         outcome = self._pipeline.attempt([command(f"{verb} PREPARED {self._gid(ending.xid)}")])
-        marker = self._destination.subscription, ending.xid
+        is_marked = self._destination.progress.is_marked(ending.xid)
         if outcome.error and not isinstance(outcome.error, psycopg.errors.UndefinedObject):
             raise refusal(f"The target refuses a {verb} PREPARED: {describe(outcome.error)}.", ending.lsn)
-        if outcome.error and commit and not skipped and not self.connection.rows(_IS_MARKED, *marker):
+        if outcome.error and commit and not skipped and not self._pipeline.run(is_marked).ntuples:
             raise refusal(
                 f"The publisher has committed the prepared transaction {ending.xid}, but it was rolled back on the "
                 "target. Its tables need `walbeam resync`.",
@@ -180,6 +164,53 @@ class Writer:
         """Make a statement part of the open transaction."""
         self._begin()
         self._deferred.append(call)
+
+    def _apply_with_care(self, run: Run, has_failed: bool) -> None:
+        """A replica trigger can alter a table for the changes after it. If one may have, the run goes in halves."""
+        current = self.refreshed(run)
+        misfits = self._mappings.misfits(current)
+        if unfit := barriers.first_change_to(current, misfits):
+            barrier, relid = unfit
+            if barriers.first_change_to(barriers.excerpt(current, 0, barrier), current.tables) is None:
+                lsn = barriers.excerpt(current, barrier, barrier).finish_lsn
+                raise refusal(misfits[relid].cause, lsn, str(misfits[relid].table))
+        else:
+            has_failed &= current is run
+            if misfits:
+                current = replace(current, tables={k: v for k, v in current.tables.items() if k not in misfits})
+            found = self._apply_unless_altered(current, has_failed)
+            if found is None:
+                return
+            barrier = found
+        for start, end in ((0, barrier), (barrier, len(run.payload))):
+            if start < end:
+                self._apply_with_care(barriers.excerpt(current, start, end), has_failed=False)
+
+    def _apply_unless_altered(self, run: Run, has_failed: bool) -> int | None:
+        """If a table may have been altered meanwhile, undo the changes, and give the offset at which to halve them."""
+        undo, counts, refused = command("ROLLBACK TO changes"), self._counts.copy(), None
+        self._deferred.append(command("SAVEPOINT changes"))
+        if has_failed or not self._try(run, self._plan(run)):
+            self._pipeline.run(*self._due(), undo)
+            try:
+                replay(self._context, run, 0, len(run.payload))
+            except RefusedError as error:
+                refused = error
+            barrier = barriers.middle_barrier(run) if refused or not self._has_same_tables(run) else None
+            if refused or barrier:
+                self._pipeline.run(undo, command("RELEASE changes"))
+                self._counts &= counts
+                if refused and not barrier and self._mappings.reread(self.connection, run) is run:
+                    raise refused
+                return barrier or 0
+        self._deferred.append(command("RELEASE changes"))
+        return None
+
+    def _plan(self, run: Run) -> list[Operation]:
+        return [operation for section in self._destination.plan(run).sections for operation in section.operations]
+
+    def _has_same_tables(self, run: Run) -> bool:
+        return self._attempt([self._binder.same_tables(run)])
 
     def _gid(self, xid: int) -> str:
         return literal(f"{self._prefix}{xid}")
@@ -218,6 +249,8 @@ class Writer:
         return self._pipeline.attempt(chain(self._due(), calls)).complete
 
     def _try(self, run: Run, operations: list[Operation]) -> bool:
+        if not self._mappings.is_current(run):
+            return False
         for copies, group in groupby(operations, lambda operation: isinstance(operation, Copy)):
             if not copies:
                 last = (members := list(group))[-1] is operations[-1]
@@ -227,7 +260,7 @@ class Writer:
             elif not all(self._copy(run, copy) for copy in group if isinstance(copy, Copy)):
                 return False
         is_checked = operations and not isinstance(operations[-1], Copy)
-        return bool(is_checked) or self._attempt([self._binder.same_tables(run)])
+        return bool(is_checked) or self._has_same_tables(run)
 
     def _calls_for(self, run: Run, operations: list[Operation]) -> Iterator[BoundStatement]:
         for operation in operations:

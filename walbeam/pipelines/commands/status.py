@@ -154,7 +154,7 @@ def _state(
     refused = stored.refused_lsn is not None
     streamless = settled and not stored.activity.get("streaming")
     failing = any(row.error for row in tables) or any(step.error for step in steps)
-    if failing or (stored.last_error and (refused or streamless)):
+    if failing or (stored.last_error and (refused or streamless or stored.activity.get("failing"))):
         return State.RETRYING
     return State.FOLLOWING if settled and not steps else State.SYNCING
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 
-from walbeam.errors import WalbeamError
+from walbeam.errors import Feature, RestartNeeded, TransientError, WalbeamError
 from walbeam.io import spill
 from walbeam.io.postgres.connections import Interrupted
 from walbeam.io.source import slots
@@ -13,8 +14,28 @@ from walbeam.io.state.lease import end_backends
 from walbeam.io.stream import Stream, StreamPlan
 from walbeam.io.target.deadlocks import Watchdog
 from walbeam.pipelines.context import Context
+from walbeam.protocol.lsn import format_lsn
 
-_LONG_STREAM = 4  # runs; a shorter transaction is not worth asking the publisher about
+log = logging.getLogger(__name__)
+
+_LONGEST_STOP_S = 3.0
+
+
+class Restarts:
+    """What the restarts of one slot's streams have ruled out."""
+
+    def __init__(self) -> None:
+        self.without: frozenset[Feature | int] = frozenset()
+        self._position: int | None = None
+
+    def note(self, restart: RestartNeeded, position: int) -> TransientError | None:
+        """A second restart at one position is a failure, which this gives."""
+        self.without |= restart.without
+        is_repeated, self._position = position == self._position, position
+        if is_repeated:
+            return TransientError(f"The stream cannot get past {format_lsn(position)}. {restart}")
+        log.info("%s Restarting the stream.", restart)
+        return None
 
 
 class Follower:
@@ -28,8 +49,9 @@ class Follower:
         self._name = name
         work = context.rewrite
         self._types = base_types(context.source) if work else {}
-        slots.free_slot(context.source, plan.slot)
-        self.stream = Stream(plan, context.dialer)
+        with slots.acquiring(plan.slot):
+            slots.free_slot(context.source, plan.slot)
+        self.stream = Stream(plan)
         try:  # only now, since no one else can move a slot that is being read
             slots.check_slot(context.source, plan.slot, plan.position, plan.way_out)
         except BaseException:
@@ -49,26 +71,27 @@ class Follower:
         self._thread.start()
 
     def watch(self) -> None:
+        """Look for deadlocks, and tell the stream what only the publisher knows."""
+        source, stream = self._context.source, self.stream
         try:
-            self.waits = self._watchdog.inspect(self.stream.applier.lanes)
+            self.waits = self._watchdog.inspect(self.stream.applier.writers())
         except WalbeamError as error:
-            self.stream.fail(error)
-        for xid, held in list(self.stream.router.open.items()):
-            if held.runs > _LONG_STREAM and held.writer is None and not held.committed:
-                held.committed = slots.fate_of(self._context.source, xid) == "committed"
-
-    def interrupt(self) -> None:
-        self.stream.fail(Interrupted("stopped"))
+            stream.fail(error)
+        for xid in stream.transactions.long_held_xids():
+            if slots.fate_of(source, xid) == "committed":
+                stream.transactions.note_committed(xid)
+        is_awaited = slots.names_synchronous_standby(source, stream.application_name)
+        stream.reader.is_awaited.set() if is_awaited else stream.reader.is_awaited.clear()
 
     def close(self) -> None:
         """After this, the stored position is final, and nothing of the stream holds a lock or a file."""
-        self.interrupt()
+        backends = self.stream.close()
         if self._thread.ident:
-            self._thread.join()
-        else:
-            self.stream.close()
+            self._thread.join(_LONGEST_STOP_S)
+            if self._thread.is_alive():  # it can no longer reach a writer
+                log.warning("A step of the pipeline has not returned for %.0f s. Going on without it.", _LONGEST_STOP_S)
         spill.remove_matching(self.stream.spill_prefix)
-        end_backends(self._context.store.connection, self.stream.backends)
+        end_backends(self._context.store.connection, backends)
 
     def _follow(self) -> None:
         stream = self.stream

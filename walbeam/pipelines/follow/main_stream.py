@@ -1,23 +1,28 @@
-"""Keeps the main slot's stream running, and restarts it when it fails or its circumstances change."""
+"""Keeps the main slot's stream running, and starts it again when it fails or its circumstances change.
+
+Only a failure rolls anything back. For a routine change the stream is *ended*: it reads up to a commit, and applies all
+that it has read.
+"""
 
 from __future__ import annotations
 
 import logging
 import time
-from dataclasses import replace
 from typing import NamedTuple
 
-from walbeam.errors import RefusedError, RestartNeeded
+from walbeam.errors import Feature, RefusedError, RestartNeeded
 from walbeam.io.source import slots
-from walbeam.io.state.store import WITH_LEADER, StoredTable, TableState
-from walbeam.io.stream import Restrictions
+from walbeam.io.source.reader import Halt
+from walbeam.io.state.store import IN_MAIN_STREAM, StoredTable, TableState
 from walbeam.options import Streaming, parse_streaming
-from walbeam.pipelines.context import Context, log_retry, retry_delay
-from walbeam.pipelines.follow.follower import Follower
-from walbeam.protocol.lsn import END_OF_LOG, format_lsn
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.follow.follower import Follower, Restarts
+from walbeam.pipelines.retries import Retries
+from walbeam.protocol.lsn import format_lsn
 
 log = logging.getLogger(__name__)
-_CAUTION_S = 600.0  # then what a restart has ruled out gets another try
+_RESTRICTION_S = 600.0  # then these get another try
+_PASSING = {Feature.STREAMING, Feature.SEVERAL_WRITERS, Feature.SQL_DECODING, Feature.MERGED_PREPARES}
 
 
 class _Circumstances(NamedTuple):
@@ -25,7 +30,7 @@ class _Circumstances(NamedTuple):
 
     streaming: Streaming
     two_phase: bool
-    publications: list[str]
+    without: frozenset[Feature | int]
 
 
 class MainStream:
@@ -33,12 +38,13 @@ class MainStream:
         self.follower: Follower | None = None
         self.two_phase = slots.check_slot(context.source, context.stored.name, context.store.position()).two_phase
         self._context = context
-        self._restrictions = Restrictions()
-        self._cautious_since = 0.0
+        self._restarts = Restarts()
+        self._restricted_at = 0.0
+        self._ending: Halt | None = None  # asked for, but it waits for the streamed transactions that have a writer
+        self._end = Halt()
         self._circumstances: _Circumstances | None = None
         self._rolled_back: set[int] = set()  # prepared transactions that the next stream passes over
-        self._failures = 0
-        self._retry_at = 0.0
+        self._retries = Retries()
         self._tried_skip: int | None = None
         self._failed_at: int | None = context.store.position() if context.stored.last_error else None
 
@@ -46,8 +52,20 @@ class MainStream:
     def position(self) -> int:
         return self.follower.stream.position if self.follower else self._context.store.position()
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether it has failed, or restarted twice, and has not moved on since."""
+        return self._retries.failures(self) > 0
+
+    def end_at(self, lsn: int = 0, when_clear: bool = False) -> None:
+        """Have the stream end at the first commit boundary from `lsn` on, or one that no prepared transaction spans."""
+        if self.follower:
+            asked = self._ending or Halt()
+            self._ending = asked._replace(clear_from=lsn) if when_clear else asked._replace(lsn=min(lsn, asked.lsn))
+
     def stop(self) -> None:
-        follower, self.follower = self.follower, None
+        """End the stream now, and roll back what it has not committed."""
+        follower, self.follower, self._ending, self._end = self.follower, None, None, Halt()
         if follower:
             follower.close()
 
@@ -65,51 +83,56 @@ class MainStream:
                 self._recover(follower.error)
             return follower.error is None
         moving = stream.position > stream.plan.position and stream.backlog.idle
-        if moving and time.monotonic() - self._cautious_since > _CAUTION_S:
-            self._restrictions = self._restrictions.relaxed()
-        new_skip = stored.skip_lsn not in (None, stream.plan.stored.skip_lsn)
-        if new_skip or self._wanted(unsettled) != self._circumstances or self._restrictions != stream.plan.restrictions:
-            self.stop()
-        elif stream.is_outrun(self._context.source):
-            log.debug("The walsender has fallen behind. Restarting the stream.")
-            self.stop()
-        else:
-            stream.router.must_spill = bool(unsettled or stored.skip_lsn)
-            follower.watch()
+        if moving and time.monotonic() - self._restricted_at > _RESTRICTION_S:
+            self._restarts.without -= _PASSING
+        earlier = stream.plan.stored
+        if stored.skip_lsn not in (None, earlier.skip_lsn) or stored.publications != earlier.publications:
+            self.stop()  # what it has read ahead may already be wrong
+            return False
+        if self._wanted(unsettled) != self._circumstances or stream.is_outrun(self._context.source):
+            self.end_at()
+        stream.transactions.wait_for_commits(bool(unsettled or stored.skip_lsn or self._ending))
+        follower.watch()
         return False
 
     def is_due(self) -> bool:
         stored = self._context.stored
         skips_refusal = stored.skip_lsn is not None and stored.skip_lsn != self._tried_skip
-        return self.follower is None and (skips_refusal or time.monotonic() >= self._retry_at)
+        return self.follower is None and (skips_refusal or self._retries.is_due(self))
 
-    def start(self, unsettled: list[StoredTable], halt_lsn: int) -> None:
+    def start(self, unsettled: list[StoredTable], until: int, pause_lsn: int) -> None:
         context, store = self._context, self._context.store
         circumstances, position = self._wanted(unsettled), store.position()
         plan = context.stream_plan(
             context.stored.name,
             position,
-            (table for table in store.tables() if table.state in WITH_LEADER),
+            (table for table in store.tables() if table.state in IN_MAIN_STREAM),
             streaming=circumstances.streaming,
             two_phase=circumstances.two_phase,
             prepared=frozenset(store.prepared_gids().keys() | self._rolled_back),
             marked=frozenset(store.marked_xids()),
-            restrictions=self._restrictions,
+            without=circumstances.without,
         )
         self.follower = Follower(context, plan, f"walbeam {context.stored.name}")
         self._rolled_back = set()
         stream = self.follower.stream
-        stream.router.must_spill = bool(unsettled or context.stored.skip_lsn)
-        stream.halt_at(halt_lsn)
+        stream.transactions.wait_for_commits(bool(unsettled or context.stored.skip_lsn))
+        self.halt_at(until, pause_lsn)
+        self.follower.watch()
         self.follower.start()
-        level = logging.DEBUG if self._circumstances == circumstances else logging.INFO
+        level = logging.DEBUG if self._circumstances and self._circumstances[:2] == circumstances[:2] else logging.INFO
         form = "binary" if stream.binary else "text"
         log.log(level, "Following from %s (streaming %s, %s format).", format_lsn(position), plan.streaming, form)
         self._circumstances, self.two_phase, self._tried_skip = circumstances, plan.two_phase, context.stored.skip_lsn
 
-    def halt_at(self, lsn: int = END_OF_LOG) -> None:
+    def halt_at(self, until: int, pause_lsn: int) -> None:
+        """The stream ends at `until`, and waits at `pause_lsn` for as long as that is asked for."""
         if self.follower:
-            self.follower.stream.halt_at(lsn)
+            stream = self.follower.stream
+            if self._ending and not stream.transactions.any_has_writer():
+                self._end = self._ending
+            end = min(until, self._end.lsn)
+            stream.halt_at(Halt(min(end, pause_lsn), end <= pause_lsn, self._end.clear_from))
 
     def _wanted(self, unsettled: list[StoredTable]) -> _Circumstances:
         stored, options = self._context.stored, self._context.options
@@ -117,14 +140,15 @@ class MainStream:
             None if stored.streaming == "default" else parse_streaming(stored.streaming)
         )
         # A table that is ahead of the stream takes only some transactions, and a streamed one has no position yet.
-        if not self._restrictions.streaming or any(table.state == TableState.SYNCED for table in unsettled):
+        if Feature.STREAMING in self._restarts.without or any(table.state == TableState.SYNCED for table in unsettled):
             mode = Streaming.OFF
-        return _Circumstances(mode, self.two_phase or (stored.two_phase and not unsettled), stored.publications)
+        return _Circumstances(mode, self.two_phase or (stored.two_phase and not unsettled), self._restarts.without)
 
     def _note_progress(self, follower: Follower, unsettled: list[StoredTable]) -> None:
         store, stored, stream = self._context.store, self._context.stored, follower.stream
         if self._failed_at is not None and stream.position > self._failed_at:
-            self._failed_at, self._failures = None, 0
+            self._failed_at = None
+            self._retries.forget(self)
             store.update(last_error=None, last_error_at=None, refused_lsn=None)
         skip_lsn = stored.skip_lsn
         if skip_lsn is None or skip_lsn != stream.plan.stored.skip_lsn:
@@ -144,22 +168,24 @@ class MainStream:
     def _recover(self, error: BaseException) -> None:
         context = self._context
         if isinstance(error, RestartNeeded):
-            log.info("%s Restarting the stream.", error)
-            self._restrictions, self._cautious_since = self._restrictions.after(error), time.monotonic()
+            self._restricted_at = time.monotonic()
+            if failure := self._restarts.note(error, self.position):
+                self._note_failure(failure)
             return
         # Of a prepared transaction that it has since rolled back, the publisher may send only a part.
         if isinstance(error, RefusedError) and error.xid and slots.fate_of(context.source, error.xid) == "aborted":
             log.info("Passing over the prepared transaction %d, which the publisher has rolled back.", error.xid)
             self._rolled_back.add(error.xid)
             return
-        self._restrictions = replace(self._restrictions, streaming=True)
-        self._failed_at = self.position
+        self._restarts.without -= {Feature.STREAMING}
         if isinstance(error, RefusedError):
             context.store.count(error.conflict or "apply_error")
             context.store.update(refused_lsn=error.lsn or None)
         if not context.may_retry(error):
             raise error
-        self._failures += 1
-        self._retry_at = time.monotonic() + retry_delay(self._failures)
-        context.store.note_error(error)
-        log_retry(error, retry_delay(self._failures))
+        self._note_failure(error)
+
+    def _note_failure(self, error: BaseException) -> None:
+        self._failed_at = self.position
+        self._context.store.note_error(error)
+        self._retries.note_failure(error, self)

@@ -74,7 +74,7 @@ class Activity:
         self._bar: progress.Progress | None = None
         self._copies: dict[int, tuple[int, int]] = {}  # rows done and expected
 
-    def report(self, followers: list[Follower], unsettled: list[StoredTable]) -> None:
+    def report(self, followers: list[Follower], unsettled: list[StoredTable], is_failing: bool) -> None:
         uncopied = {row.source_oid: row for row in unsettled if row.state == TableState.INIT}
         self._drift.note_copies([row for oid, row in uncopied.items() if oid not in self._uncopied])
         self._uncopied = set(uncopied)
@@ -87,23 +87,23 @@ class Activity:
         if time.monotonic() - self._stored_at < _STORE_INTERVAL_S:
             return
         name, streams = self._context.stored.name, [follower.stream for follower in followers]
-        open_streams = sum(len(stream.router.open) for stream in streams)
+        open_streams = sum(len(stream.transactions.open_xids()) for stream in streams)
         facts = {
             "process": f"{socket.gethostname()}:{os.getpid()}",
             "streaming": streams[0].plan.streaming if streams else None,
             "writers": [
                 {
-                    "name": "catch-up " * (stream.plan.slot != name) + lane.purpose,
-                    "pid": lane.writer.pid,
-                    "xid": lane.xid if lane.xid and (lane.jobs or lane.xid in stream.router.open) else None,
+                    "name": "catch-up " * (stream.plan.slot != name) + writer.purpose,
+                    "pid": writer.pid,
+                    "xid": writer.xid or None,
                 }
                 for stream in streams
-                for lane in stream.applier.lanes
-                if lane.writer
+                for writer in stream.applier.writers()
             ],
             "open_streams": open_streams,
             "spill_bytes": sum(spill.files_matching(f"{self._context.spill_folder}/").values()) if open_streams else 0,
             "waits": waits,
+            "failing": is_failing,
             "copied_rows_per_second": round(self._bar.tasks[0].speed or 0) if self._bar else 0,
             **self._pace.measure(),
         }

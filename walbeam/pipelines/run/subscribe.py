@@ -13,12 +13,10 @@ from psycopg.types.json import Jsonb
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.io.postgres.catalog import TableName
-from walbeam.io.postgres.connections import Connection
+from walbeam.io.postgres.connections import Connection, connect
 from walbeam.io.prerequisites import require, server_problems, table_problems
 from walbeam.io.schema.definitions import create_all
 from walbeam.io.source import slots
-from walbeam.io.source import sql_decoding as bulk
-from walbeam.io.source.dialer import Dialer
 from walbeam.io.source.publications import find_publications, published_tables
 from walbeam.io.source.slots import START_OVER, Export
 from walbeam.io.state.lease import connect_writer, drop_origins, end_backends, enlist
@@ -34,7 +32,6 @@ def subscribe(
     subscription: Subscription,
     options: RunOptions,
     source: Connection,
-    dialer: Dialer,
     store: Store,
     rename: Callable[[TableName], TableName],
     stop: threading.Event,
@@ -49,8 +46,8 @@ def subscribe(
     publications = find_publications(source, subscription.publications)
     tables = published_tables(source, publications)
     require(table_problems(store.connection, tables, options, rename, source, publications))
-    replication = dialer.take(name, replication=True)
-    replication.patience_s, replication.stop = None, stop  # making a slot waits for open transactions
+    # With no time limit, since making a slot waits for open transactions.
+    replication = connect(subscription.source, "publisher", name, replication=True, stop=stop)
     owns_slot = False
     try:
         identity = slots.identify(replication)
@@ -118,11 +115,12 @@ def check_publisher(replication: Connection, stored: StoredSubscription) -> slot
     return identity
 
 
-def resume(subscription: Subscription, options: RunOptions, source: Connection, dialer: Dialer, store: Store) -> None:
+def resume(
+    subscription: Subscription, options: RunOptions, source: Connection, replication: Connection, store: Store
+) -> None:
     enlist(store.connection, subscription.name)
     stored, position = store.subscription(), store.position()
     require(server_problems(source, store.connection, options))
-    replication = dialer.borrow(stored.name, replication=True)
     identity = check_publisher(replication, stored)
     if stored.failover and source.value("SELECT pg_is_in_recovery()"):
         raise TransientError("The source is a standby, which can send the slot's changes only once it is promoted.")
@@ -138,8 +136,6 @@ def resume(subscription: Subscription, options: RunOptions, source: Connection, 
             f"The target is at {format_lsn(position)}, which is not in the publisher's history. The publisher was "
             f"restored from a backup, or is a standby that was promoted before it had everything. {START_OVER}"
         )
-    if shared - position >= bulk.LEAST_BACKLOG and not (stored.two_phase or stored.failover):
-        dialer.dial_ahead(bulk.PURPOSE)
     copied = (row for row in store.unsettled_tables() if row.state not in UNCOPIED and not row.resync)
     if ahead := [row.label for row in copied if (row.start_lsn or 0) > shared]:
         raise PrerequisiteError(

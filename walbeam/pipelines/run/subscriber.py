@@ -17,13 +17,14 @@ from walbeam.io.changelog.directory import LogDirectory
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Interrupted, connect, describe, is_transient
 from walbeam.io.prerequisites.room import fit_to_room
 from walbeam.io.source import slots
-from walbeam.io.source.dialer import Dialer
+from walbeam.io.source.slot_keeper import keep_slots
 from walbeam.io.state.lease import Lease
 from walbeam.io.state.presence import Presence
 from walbeam.io.state.store import Store
 from walbeam.io.state.stored_settings import StoredSettings, parse_table_map
 from walbeam.options import RunOptions, Subscription
-from walbeam.pipelines.context import Context, log_retry, retry_delay
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.retries import Retries
 from walbeam.pipelines.run.stored_settings import for_first_run, for_later_run, without_merging
 from walbeam.pipelines.run.subscribe import resume, subscribe
 from walbeam.pipelines.run.supervisor import Supervisor
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 __all__ = ["Subscriber", "open_engine"]
 
 _ATTEMPTS_WITH_UNTIL = 30  # about two minutes
+_LONGEST_DELAY_S = 5.0
 _STEADY_S = 10.0  # a connection that lasts this long ends a series of failures, as progress does
 
 
@@ -99,7 +101,8 @@ class Subscriber:
         self._wake = threading.Event()
         self._presence = Presence(subscription)
         self._has_connected = False
-        self._failures = 0  # in a row
+        self._lasting = ExitStack()  # what outlasts a connection
+        self._retries = Retries(_LONGEST_DELAY_S)
         self._position = 0  # at the last connecting
         self._until: int | None = None
 
@@ -107,18 +110,17 @@ class Subscriber:
         """Return once `until` is reached or `stop` is called. Raise WalbeamError at what a retry cannot mend."""
         until = self._options.until
         self._until = None if until is None or until == "now" else parse_lsn(until)
-        self._has_connected, self._failures = False, 0
+        self._has_connected = False
+        self._retries.forget(self)
         attempts = tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: self._has_connected and is_transient(error)),
-            after=self._count_failure,
-            wait=lambda _: min(retry_delay(self._failures - 1), 5.0),
+            wait=self._note_failure,
             stop=self._gives_up,
             sleep=tenacity.sleep_using_event(self._stop),
-            before_sleep=self._report_failure,
             reraise=True,
         )
         try:
-            with _open(self._runner) as self._engine, closing(self._presence):
+            with _open(self._runner) as self._engine, closing(self._presence), self._lasting:
                 attempts(self._run_connected, self._engine)
         except (WalbeamError, psycopg.Error) as error:
             if self._stop.is_set() and is_transient(error):
@@ -142,16 +144,17 @@ class Subscriber:
         self._disconnect.set()
         self._wake.set()
 
-    def _count_failure(self, state: tenacity.RetryCallState) -> None:
-        self._failures += 1
+    def _note_failure(self, state: tenacity.RetryCallState) -> float:
+        """Give the delay until the next attempt."""
+        error = state.outcome.exception() if state.outcome else None
+        if error is None or self._gives_up(state):
+            return 0.0
+        self._presence.show(error)
+        return self._retries.note_failure(error, self)
 
-    def _report_failure(self, state: tenacity.RetryCallState) -> None:
-        if error := state.outcome and state.outcome.exception():
-            log_retry(error, state.upcoming_sleep)
-            self._presence.show(error)
-
-    def _gives_up(self, state: tenacity.RetryCallState) -> bool:
-        return self._stop.is_set() or (self._options.until is not None and self._failures >= _ATTEMPTS_WITH_UNTIL)
+    def _gives_up(self, _: tenacity.RetryCallState) -> bool:
+        is_limited = self._options.until is not None
+        return self._stop.is_set() or (is_limited and self._retries.failures(self) >= _ATTEMPTS_WITH_UNTIL)
 
     def _run_connected(self, engine: Engine) -> None:
         subscription, options = self._subscription, self._options
@@ -159,9 +162,6 @@ class Subscriber:
         if self._stop.is_set():
             raise Interrupted("stopped")
         with ExitStack() as resources:
-            dialer = Dialer(subscription.source)
-            resources.callback(dialer.close_spares)
-            dialer.dial_ahead(subscription.name, replication=True)
             source = resources.enter_context(
                 closing(connect(subscription.source, "publisher", "control", patience_s=SILENCE_LIMIT_S))
             )
@@ -179,7 +179,11 @@ class Subscriber:
             export = None
             if store.find() and store.progress():
                 settings = for_later_run(self._wanted, store)
-                resume(subscription, options, source, dialer, store)
+                replication = connect(
+                    subscription.source, "publisher", store.name, replication=True, patience_s=SILENCE_LIMIT_S
+                )
+                with closing(replication):
+                    resume(subscription, options, source, replication, store)
             elif self._has_connected:
                 raise PrerequisiteError(
                     f"The subscription {store.name} has been dropped while this run waited, or --target now leads to "
@@ -188,16 +192,16 @@ class Subscriber:
             else:
                 settings = for_first_run(self._wanted, store)
                 rename, as_json = without_merging(settings), settings.as_json()
-                export = subscribe(subscription, options, source, dialer, store, rename, self._stop, as_json)
+                export = subscribe(subscription, options, source, store, rename, self._stop, as_json)
                 resources.callback(export.connection.close)
+            if not self._has_connected:
+                self._lasting.enter_context(keep_slots(subscription, source.info.server_version))
             self._has_connected = True
             store.take_progress(lease.owner)
             folder = self._fresh_spill_folder(store, root)
             resources.callback(spill.remove_folder, folder)
             stored, options = store.subscription(), fit_to_room(target, store.name, options)
-            context = Context(
-                subscription, options, engine, source, dialer, store, lease.owner, stored, folder, self._wake
-            )
+            context = Context(subscription, options, engine, source, store, lease.owner, stored, folder, self._wake)
             resources.callback(lambda: context.source.close())
             context.rename, context.wiring = without_merging(settings), self._wiring
             started, position = time.monotonic(), store.position()
@@ -206,7 +210,8 @@ class Subscriber:
                     Supervisor(context, lease, export, self._until).run(self._disconnect)
             except Exception as error:
                 if position != self._position or time.monotonic() - started > _STEADY_S:
-                    self._failures, self._position = 0, position
+                    self._retries.forget(self)
+                    self._position = position
                 with suppress(WalbeamError, psycopg.Error):
                     store.note_error(error)
                 raise

@@ -1,6 +1,6 @@
 """Runs a subscription for as long as both servers stay reachable.
 
-One thread decides everything, in short turns: it starts and stops the main stream, the copies and the catch-up, which
+One thread decides everything, in short ticks: it starts and stops the main stream, the copies and the catch-up, which
 work on threads of their own, and it never waits for any of them except just after telling it to stop.
 """
 
@@ -21,7 +21,7 @@ from walbeam.io.source import publications, slots
 from walbeam.io.source.slots import Export
 from walbeam.io.state.lease import Lease
 from walbeam.io.state.pause_request import PauseWatch
-from walbeam.io.state.store import BEHIND, WITH_LEADER, StoredTable, TableState
+from walbeam.io.state.store import BEHIND, IN_MAIN_STREAM, StoredTable, TableState
 from walbeam.options import RunOptions
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.follow.main_stream import MainStream
@@ -33,7 +33,7 @@ from walbeam.pipelines.sync.membership import reconcile
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 
 log = logging.getLogger(__name__)
-_TURN_S, _SYNC_TURN_S, _HOLD_TURN_S = 0.4, 0.1, 0.04
+_TICK_S, _SYNC_TICK_S, _PAUSED_TICK_S = 0.4, 0.1, 0.04
 _LOOK_AT_TABLES_S = 1.0
 # A smart shutdown waits for ordinary connections, but refuses new ones.
 _RENEW_CONNECTION_S = 8.0
@@ -71,15 +71,14 @@ class Supervisor:
                 ending.callback(_as_far_as_possible, part)
             while not stop.is_set():
                 self._context.wake.clear()
-                pause = self._take_turn()
-                self._context.dialer.close_spares()
-                if pause is None:
+                interval = self._tick()
+                if interval is None:
                     log.info("Reached %s.", format_lsn(self._main_stream.position))
                     return
-                self._context.wake.wait(pause)
+                self._context.wake.wait(interval)
 
-    def _take_turn(self) -> float | None:
-        """Give the time until the next turn, or None if all is done."""
+    def _tick(self) -> float | None:
+        """Give the time until the next tick, or None if all is done."""
         context, main_stream, copies, handover = self._context, self._main_stream, self._copies, self._handover
         self._lease.check()
         context.stored = self._store.subscription()
@@ -107,18 +106,18 @@ class Supervisor:
         pause_lsn = self._pause.requested()
         # Whoever asks for a pause is waiting, and should not have to sit out a failed main stream's backoff.
         is_due = main_stream.is_due() or bool(pause_lsn and not self._pause.answered and not main_stream.follower)
-        stop_lsn = min(halt_lsn, pause_lsn or END_OF_LOG)
         if is_due and not handover.pauses_main_stream and (not syncing or self._main_stream_has_work()):
             if syncing:
                 handover.keep_log()
-            main_stream.start(unsettled, stop_lsn)
-        if main_stream.follower:
-            main_stream.follower.stream.halt_at(stop_lsn, final=stop_lsn == halt_lsn)
+            main_stream.start(unsettled, halt_lsn, pause_lsn or END_OF_LOG)
+        main_stream.halt_at(halt_lsn, pause_lsn or END_OF_LOG)
         self._pause.answer(pause_lsn is not None)
         self._activity.report(
-            [follower for follower in (main_stream.follower, handover.follower) if follower], unsettled
+            [follower for follower in (main_stream.follower, handover.follower) if follower],
+            unsettled,
+            main_stream.is_failing,
         )
-        return _HOLD_TURN_S if pause_lsn else _SYNC_TURN_S if pending else _TURN_S
+        return _PAUSED_TICK_S if pause_lsn else _SYNC_TICK_S if pending else _TICK_S
 
     def _note_particulars(self) -> None:
         """So that `verify` and `cutover` do not catch up in another way than this run would."""
@@ -133,16 +132,18 @@ class Supervisor:
         """Without a table, the main stream stays where it is, and the first tables need not catch up."""
         query = "SELECT FROM walbeam.tables WHERE subscription = $1 AND state = ANY ($2::text[]) LIMIT 1"
         return self._main_stream.two_phase or bool(
-            self._store.connection.rows(query, self._store.name, [*map(str, WITH_LEADER)])
+            self._store.connection.rows(query, self._store.name, [*map(str, IN_MAIN_STREAM)])
         )
 
     def _settle(self, unsettled: list[StoredTable]) -> list[StoredTable]:
         """Start the resyncs that were asked for, and call ready the tables that the main stream has reached."""
         again = [row for row in unsettled if row.resync and row.state != TableState.INIT]
+        if self._main_stream.follower and any(row.state in IN_MAIN_STREAM for row in again):
+            self._main_stream.end_at()
+            again = []
         if again:
-            self._main_stream.stop()
-            self._handover.stop()
             oids = [row.source_oid for row in again]
+            self._handover.stop_if_it_has(oids)
             with self._store.connection.transaction():
                 self._store.void_copies(oids)
                 self._store.update_tables(oids, state=TableState.INIT, start_lsn=None, error=None, error_status=None)

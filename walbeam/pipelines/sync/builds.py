@@ -22,8 +22,8 @@ from walbeam.io.copy.index_steps import split_index
 from walbeam.io.postgres.connections import Connection, describe, is_transient
 from walbeam.io.state.lease import connect_writer, end_backends
 from walbeam.io.state.store import UNCOPIED, DeferredStep, Store, TableState
-from walbeam.pipelines.context import Context, log_retry
-from walbeam.pipelines.sync.copies import Retries
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.retries import Retries
 
 log = logging.getLogger(__name__)
 _LOCK_TIMEOUT = "1500ms"  # autovacuum gives way after a second
@@ -135,7 +135,7 @@ class Builds:
             log.debug("Built the %s.", step.label)
         elif step.is_statistics:  # the rows are right without them, so they never stop anything for long
             self._failed_statistics[step.id] += 1
-            self._retries.note_failure(step.id)
+            self._retries.note_failure(error, step.id)
             if not is_transient(error) or self._failed_statistics[step.id] >= _STATISTICS_ATTEMPTS:
                 log.warning("Left out the %s: %s. To add them, run:\n%s", step.label, describe(error), step.statement)
                 store.finish_step(step.id)
@@ -156,7 +156,7 @@ class Builds:
                 cause += f" To do without it, run on the target: DELETE FROM walbeam.deferred WHERE id = {step.id};"
                 if self._context.options.stops_on_error:
                     raise RefusedError(cause)
-            log_retry(WalbeamError(cause), self._retries.note_failure(step.id))
+            self._retries.note_failure(WalbeamError(cause), step.id)
 
     def _work(self) -> None:
         """Go on until there is nothing to do, or a step fails."""

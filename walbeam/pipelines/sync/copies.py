@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import Counter
 from contextlib import suppress
 
@@ -16,33 +15,13 @@ from walbeam.io.source.slots import Export
 from walbeam.io.state.copy_progress import standings
 from walbeam.io.state.lease import end_sessions
 from walbeam.io.state.store import UNCOPIED, StoredTable, TableState, sync_slot_name
-from walbeam.pipelines.context import Context, log_retry, retry_delay
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.retries import Retries
 from walbeam.pipelines.sync.copy_round import CopyRound
 
 log = logging.getLogger(__name__)
 # The publisher keeps its log so that a failed copy can resume, but not for ever. These take about ten minutes.
 _MOST_FRUITLESS_ATTEMPTS = 25
-
-
-class Retries:
-    """When each table that has failed may be tried again."""
-
-    def __init__(self) -> None:
-        self._failures: Counter[int] = Counter()
-        self._due: dict[int, float] = {}
-
-    def note_failure(self, oid: int) -> float:
-        self._failures[oid] += 1
-        delay = retry_delay(self._failures[oid])
-        self._due[oid] = time.monotonic() + delay
-        return delay
-
-    def forget(self, oid: int) -> None:
-        self._failures.pop(oid, None)
-        self._due.pop(oid, None)
-
-    def is_due(self, oid: int) -> bool:
-        return time.monotonic() >= self._due.get(oid, 0.0)
 
 
 class Copies:
@@ -172,4 +151,4 @@ class Copies:
         if self._context.options.stops_on_error and not is_transient(error):
             self._refusals[row.source_oid] = error
         else:
-            log_retry(error, self.retries.note_failure(row.source_oid))
+            self.retries.note_failure(error, row.source_oid)

@@ -19,10 +19,10 @@ from collections.abc import Collection
 from walbeam.errors import RefusedError, RestartNeeded
 from walbeam.io.postgres.connections import describe
 from walbeam.io.source import slots
+from walbeam.io.source.reader import Halt
 from walbeam.io.state.store import BEHIND, StoredTable, TableState, sync_slot_name
-from walbeam.io.stream import Restrictions
-from walbeam.pipelines.context import Context, log_retry
-from walbeam.pipelines.follow.follower import Follower
+from walbeam.pipelines.context import Context
+from walbeam.pipelines.follow.follower import Follower, Restarts
 from walbeam.pipelines.follow.main_stream import MainStream
 from walbeam.pipelines.sync.copies import Copies
 from walbeam.pipelines.sync.membership import resync_command
@@ -43,7 +43,7 @@ class Handover:
         self._slot = sync_slot_name(context.stored.name)
         self._has_slot = slots.find_slot(context.source, self._slot) is not None
         self._tables: list[StoredTable] = []
-        self._restrictions = Restrictions()
+        self._restarts = Restarts()
         self._gathering_since: float | None = None
         self._lap_started = 0.0
         self._laps = 0
@@ -84,29 +84,33 @@ class Handover:
             follower.close()
             self._context.store.end_catch_up()
 
+    def stop_if_it_has(self, oids: Collection[int]) -> None:
+        if any(row.source_oid in oids for row in self._tables):
+            self.stop()
+
     def _gather(self, tables: list[StoredTable], more_to_come: bool) -> list[StoredTable]:
         self._gathering_since = (self._gathering_since or time.monotonic()) if tables else None
         if self._gathering_since and more_to_come and time.monotonic() - self._gathering_since < _GATHER_S:
             return []
-        self._gathering_since = None
         return tables
 
     def _begin(self, tables: list[StoredTable], unsettled: list[StoredTable]) -> None:
         context, main_stream, store = self._context, self._main_stream, self._context.store
         oldest = min(row.start_lsn or 0 for row in tables)
         if not main_stream.two_phase and oldest >= main_stream.position:
-            main_stream.stop()
-            if oldest >= main_stream.position:  # it may have moved until it stopped
+            if main_stream.follower:  # if it gets past them meanwhile, they catch up after all
+                main_stream.end_at(oldest)
+            else:
                 self._hand_over(tables, main_stream.position)
-                return
+            return
         oids = [row.source_oid for row in tables]
         store.update_tables(oids, state=TableState.WAITING)
         store.start_progress(self._slot, oldest, context.owner)
         way_out = f"To empty and copy again, run: {resync_command([row.label for row in tables])}"
-        plan = context.stream_plan(self._slot, oldest, tables, restrictions=self._restrictions, way_out=way_out)
+        plan = context.stream_plan(self._slot, oldest, tables, without=self._restarts.without, way_out=way_out)
         self.follower = Follower(context, plan, f"walbeam {context.stored.name}: catch-up")
         store.update_tables(oids, state=TableState.CATCHING_UP)
-        self._tables, self._laps, self._awaits_halt = tables, 0, False
+        self._tables, self._laps, self._awaits_halt, self._gathering_since = tables, 0, False, None
         self._start_lap(self.follower, unsettled)
         self.follower.start()
 
@@ -115,19 +119,21 @@ class Handover:
         self._laps += 1
         ours = {row.source_oid for row in self._tables}
         others = [row.start_lsn or 0 for row in unsettled if row.state in BEHIND and row.source_oid not in ours]
-        follower.stream.confirm_limit = min([self._goal, *others, *self._copies.floors])  # they need the slot later
-        follower.stream.halt_at(self._goal, final)
+        # Those need the slot later. A stream that confirms nothing is never made a synchronous standby.
+        is_candidate = slots.names_synchronous_standby(self._context.source, follower.stream.application_name)
+        follower.stream.confirm_limit = 0 if is_candidate else min([self._goal, *others, *self._copies.floors])
+        follower.stream.halt_at(Halt(self._goal, final))
 
     def _attend_catch_up(self, follower: Follower, unsettled: list[StoredTable]) -> None:
         if follower.ended:
             self.stop()
             if follower.error:
-                self._recover(follower.error)
+                self._recover(follower.error, follower.stream.position)
             else:
                 self._hand_over(self._tables, self._goal)
             return
         follower.watch()
-        # A main stream that has halted as asked must be held in this turn, or it is started again.
+        # A main stream that has halted as asked must be paused in this tick, or it is started again.
         has_halted = self._awaits_halt and self._main_stream.follower is None
         if self.pauses_main_stream or (follower.stream.position < self._goal and not has_halted):
             return
@@ -138,33 +144,32 @@ class Handover:
 
     def _stop_main_stream(self) -> bool:
         main_stream = self._main_stream
-        if not main_stream.two_phase:
-            main_stream.stop()
-            return True
-        if main_stream.position < max(row.start_lsn or 0 for row in self._tables):
+        if main_stream.two_phase and main_stream.position < max(row.start_lsn or 0 for row in self._tables):
             return False
-        if main_stream.follower:
-            main_stream.follower.stream.halt_when_clear()
+        if main_stream.follower and not self._awaits_halt:
+            # Not sooner, or tables that join often could keep a large transaction from ever arriving.
+            main_stream.end_at(slots.current_lsn(self._context.source), when_clear=main_stream.two_phase)
             self._awaits_halt = True
-            return False
-        return not self._context.store.prepared_xids()
+        return not (main_stream.follower or self._context.store.prepared_xids())
 
     def _hand_over(self, tables: list[StoredTable], position: int) -> None:
-        store = self._context.store
+        store, self._gathering_since = self._context.store, None
         level = [row.source_oid for row in tables if (row.start_lsn or 0) <= position]
         ahead = [row.source_oid for row in tables if (row.start_lsn or 0) > position]
         store.update_tables(level, state=TableState.SYNCED, start_lsn=position, error=None, error_status=None)
         store.update_tables(ahead, state=TableState.SYNCED, error=None, error_status=None)
         self._context.wake.set()
 
-    def _recover(self, error: BaseException) -> None:
+    def _recover(self, error: BaseException, position: int) -> None:
         if isinstance(error, RestartNeeded):
-            self._restrictions = self._restrictions.after(error)
-            return
+            failure = self._restarts.note(error, position)
+            if failure is None:
+                return
+            error = failure
         oids = [row.source_oid for row in self._tables]
         self._context.store.update_tables(oids, error=describe(error))
         if isinstance(error, RefusedError):
             self._context.store.count(error.conflict or "sync_error")
         if not self._context.may_retry(error):
             raise error
-        log_retry(error, max(self._copies.retries.note_failure(oid) for oid in oids))
+        self._copies.retries.note_failure(error, *oids)
