@@ -5,21 +5,24 @@ each statement adds to those sums, and a slot of its own gives the order of the 
 """
 
 import contextlib
+import functools
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import psycopg
 
 _SUM = "(select coalesce(sum(hashtextextended(r::text, 0)), 0) from {} r)"
 _EFFECTS = f"""
-    create table effects (xid bigint default pg_current_xact_id()::text::bigint, name text, delta numeric);
+    create table effects (xid bigint default pg_current_xact_id()::text::bigint, name text, delta numeric,
+        operation text, changes int);
     create publication effects for table effects;
     create function note() returns trigger language plpgsql as $$
-    declare delta numeric := 0;
+    declare delta numeric := 0; changes int;
     begin
         if tg_op <> 'DELETE' then delta := delta + {_SUM.format("added")}; end if;
         if tg_op <> 'INSERT' then delta := delta - {_SUM.format("removed")}; end if;
-        insert into effects (name, delta) values (tg_table_name, delta);
+        if tg_op = 'DELETE' then changes := count(*) from removed; else changes := count(*) from added; end if;
+        insert into effects (name, delta, operation, changes) values (tg_table_name, delta, lower(tg_op), changes);
         return null;
     end $$"""
 _TRANSITIONS = {
@@ -28,7 +31,7 @@ _TRANSITIONS = {
     "delete": "old table removed",
 }
 _COMMITS = """
-    select xid::text::bigint
+    select xid::text::bigint, (lsn - '0/0')::int8
     from pg_logical_slot_peek_binary_changes(
         'history', null, null, 'proto_version', '1', 'publication_names', 'effects')
     where get_byte(data, 0) = ascii('C') order by lsn"""
@@ -69,13 +72,25 @@ class History:
             at = found
         return len(states) - 1
 
+    def changes(self, name):
+        """For each transaction that changed the table, in commit order: its end, and its count of each operation."""
+        counts = defaultdict(Counter)
+        query = "select xid, operation, sum(changes) from effects where name = %s and changes > 0 group by 1, 2"
+        for xid, operation, count in self._pair.source.sql(query, [name]):
+            counts[xid][operation] = count
+        return {xid: (end_lsn, counts[xid]) for xid, end_lsn in self._commits if xid in counts}
+
+    @functools.cached_property
+    def _commits(self):
+        """Ask only once the load has ended."""
+        return self._pair.source.sql(_COMMITS)
+
     def _published_states(self):
         source, deltas = self._pair.source, defaultdict(int)
-        commits = source.column(_COMMITS)
         for xid, name, delta in source.sql("select xid, name, sum(delta) from effects group by 1, 2"):
             deltas[xid, name] = int(delta)
         states = [(0,) * len(self._names)]
-        for xid in commits:
+        for xid, _ in self._commits:
             states.append(tuple(total + deltas[xid, name] for total, name in zip(states[-1], self._names, strict=True)))
         return states
 

@@ -54,12 +54,13 @@ class Table:
             {IDENTITIES[self.identity].format(self.name)};
             {f"create unique index on {self.name} (u)" if self.unique else ""}"""
 
-    def insert(self, first, count, value):
+    def insert(self, first, count, value, shuffled=False):
         keyless, u = self.identity == "no key", "null" if self.twins else FRESH
         values = f"id, 'k' || id % 3, {value % 2}, {u}, {self._extra('id')}, {self._body(0)}"
         keys = f"generate_series({first}, {first + count - 1}) id"
         crowded = f"where (select count(*) from {self.name}) < {SESSIONS * ZONE}" if keyless else ""
-        return f"insert into {self.name} select {values} from {keys} {crowded} on conflict do nothing"
+        order = "order by md5(id::text)" if shuffled else ""
+        return f"insert into {self.name} select {values} from {keys} {crowded} {order} on conflict do nothing"
 
     def change(self, rng, first, count):
         value = rng.randrange(1_000_000)

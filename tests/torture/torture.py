@@ -2,10 +2,11 @@
 
     python -m tests.torture.torture --seed 1 --faults 50 --writers 4
 
-The seed fixes the schema, the options and the sequence of faults. Where each fault lands depends on timing.
+The seed fixes the schema, the options, the runner and the sequence of faults. Where each fault lands depends on timing.
 """
 
 import contextlib
+import pprint
 import random
 import tempfile
 import time
@@ -13,67 +14,86 @@ from collections import Counter
 from pathlib import Path
 
 import click
+import psycopg
 
 from tests.conftest import SERVER_SETTINGS
 from tests.support import Database, Pair, wait_for
+from tests.support.pair import PUBLICATION
+from tests.torture.change_log import check_change_log
 from tests.torture.history import History
-from tests.torture.load import SESSIONS, ZONE, Load, Table
+from tests.torture.load import SESSIONS, ZONE, Load
+from tests.torture.scenario import INTERRUPTIONS, Scenario
 from walbeam.demo.servers import Server
+from walbeam.protocol.lsn import parse_lsn
 
-FAULTS = {
-    "kill walbeam": 3,
-    "stop walbeam": 1,
-    "end a writer": 6,
-    "end the sender": 4,
-    "end any backend": 4,
-    "crash the publisher": 2,
-    "crash the target": 2,
-    "restart the publisher": 1,
-    "restart the target": 1,
-}
+LONGEST_STALL_S = 60
+LONGEST_WAIT_S = 240  # for anything, while the stream does move
+LARGE_ROWS = 30_000
+BACKLOG_TRANSACTIONS, BACKLOG_ROWS = 250, 500  # about 30 MB of WAL, which walbeam reads through SQL
 _BACKENDS = "select pid from pg_stat_activity where datname = current_database() and application_name like 'walbeam%'"
+_READS_THROUGH_SQL = f"{_BACKENDS} and query like '%pg_logical_slot_get_binary_changes%'"
+_READY = "select count(*) from walbeam.tables where state = 'ready' and not resync"
+_RANGES = (
+    "select count(*) from walbeam.ranges join walbeam.tables using (subscription, source_oid) where table_name = %s"
+)
 
 
 class Torture:
-    def __init__(self, pair, seed, writers, runner="direct"):
+    def __init__(self, pair, seed, writers, scenario):
         self.faults = Counter()
         self._pair = pair
         self._seed = seed
-        self._rng = rng = random.Random(seed)
+        self._scenario = scenario
+        self._rng = random.Random(seed)
         self._victims = random.Random(seed)  # apart, since the number of its draws depends on timing
-        self.binary = rng.random() < 0.6
-        self.two_phase = rng.random() < 0.5 and pair.source.server.programs.major >= 15
-        self.tables = [Table.draw(rng, f"t{number}", self.two_phase) for number in range(rng.randint(3, 5))]
-        self._spill_dir = pair.walbeam.directory / "spill"
-        self._options = ["--writers", writers, "--runner", runner, "--spill-dir", self._spill_dir, "--disable-on-error"]
-        self._options += ["--two-phase"] * self.two_phase
+        self._published = [table for table in scenario.tables if table not in scenario.late_tables]
+        self._sql_backlogs = 0
+        self._position, self._moved_at = None, time.monotonic()
+        self._spill_dir, self._log_dir = pair.walbeam.directory / "spill", pair.walbeam.directory / "log"
+        self._options = ["--writers", writers, "--runner", scenario.runner, "--spill-dir", self._spill_dir]
+        self._options += ["--disable-on-error", *["--two-phase"] * scenario.two_phase]
+        self._options += ["--change-log", self._log_dir] * scenario.change_log
 
     def run(self, faults):
-        """Raise AssertionError if a promise is broken. Give a summary."""
-        pair, names = self._pair, [table.name for table in self.tables]
+        """Raise AssertionError if a promise is broken. `faults` is a list of names, or how many to draw."""
+        pair, scenario = self._pair, self._scenario
+        if isinstance(faults, int):
+            faults = self._rng.choices([*scenario.faults], scenario.faults.values(), k=faults)
         self._create_tables()
-        pair.publish(f"for table {', '.join(names)}")
-        with contextlib.closing(History(pair, names)) as self._history:
-            pair.source.each(*(table.insert(0, SESSIONS * ZONE // 2, 0) for table in self.tables))
+        pair.publish(f"for table {', '.join(table.name for table in self._published)}")
+        with contextlib.closing(History(pair, [table.name for table in scenario.tables])) as self._history:
+            for table in scenario.loaded_tables:  # shuffled, so that the load changes rows in every range of a copy
+                rows = LARGE_ROWS if table is scenario.large_table else SESSIONS * ZONE // 2
+                pair.source.sql(table.insert(0, rows, 0, shuffled=True))
             try:
-                with contextlib.closing(Load(pair.source.dsn, self.tables, self._seed)):
+                with contextlib.closing(Load(pair.source.dsn, scenario.loaded_tables, self._seed)):
                     self._start()
-                    for fault in self._rng.choices([*FAULTS], FAULTS.values(), k=faults):
+                    for fault in faults:
                         self._pause()
                         self._inject(fault)
                     self._await_progress()
-                self._finish(names)
+                self._finish()
             finally:
                 commits = self._history.check()  # if this fails too, it is the better explanation
         counters = dict(pair.target.sql("select name, value from walbeam.counters"))
-        assert all(name.startswith("nstream") for name in counters), f"conflicts: {counters}"
-        return {"faults": self.faults.total(), "commits": commits, "states seen": len(self._history.seen), **counters}
+        assert all(name.startswith(("nstream", "sync_error")) for name in counters), f"conflicts: {counters}"
+        logged = self._published if scenario.change_log else []
+        return {
+            "faults": self.faults.total(),
+            "commits": commits,
+            "states seen": len(self._history.seen),
+            "changes logged": sum(check_change_log(self._log_dir, pair.source, self._history, t) for t in logged),
+            "copies resumed": sum(run.log.count("Resuming the copy") for run in pair.walbeam.started),
+            "backlogs read through SQL": self._sql_backlogs,
+            **counters,
+        }
 
     def _create_tables(self):
         source, target = self._pair.source, self._pair.target
-        source.each("create sequence fresh", *(table.definition() for table in self.tables))
+        source.each("create sequence fresh", *(table.definition() for table in self._scenario.tables))
         # A type that differs rules out the binary format.
-        target.each(*(table.definition("int" if self.binary else "bigint") for table in self.tables))
+        number_type = "int" if self._scenario.binary else "bigint"
+        target.each(*(table.definition(number_type) for table in self._scenario.tables))
         # A crash then loses every commit that walbeam has not made durable itself.
         target.sql(f"alter database {target.name} set synchronous_commit = off")
 
@@ -84,6 +104,7 @@ class Torture:
             *("--streaming", rng.choice(["parallel", "parallel", "parallel", "auto", "on", "off"])),
             *("--max-parallel-workers", rng.choice([1, 2, 4])),
             *("--spill-after", rng.choice(["0", "64kB", "8MB"])),
+            program=self._scenario.program,
         )
 
     def _is_up(self):
@@ -97,10 +118,24 @@ class Torture:
             assert len(self._pair.walbeam.started) < 2 * self.faults.total() + 2, f"cannot start:\n{result.output}"
             self._start(self._victims)
 
+    def _check_progress(self):
+        """The load never rests, so neither may the stored position, whatever faults come in between."""
+        position = self._on_target("select lsn from walbeam.progress where slot = %s", self._pair.name)
+        if position not in (None, self._position):
+            self._position, self._moved_at = position, time.monotonic()
+        assert time.monotonic() - self._moved_at < LONGEST_STALL_S, f"the stream has stalled at {self._position}"
+
+    def _on_target(self, query, *params):
+        with contextlib.suppress(psycopg.errors.UndefinedTable):  # before the subscription exists
+            return self._pair.target.value(query, params)
+
+    def _wait(self, condition, what):
+        wait_for(lambda: self._keep_running() or self._check_progress() or condition(), what, LONGEST_WAIT_S)
+
     def _await_progress(self):
         seen = self._history.seen
         before = len(seen)
-        wait_for(lambda: self._keep_running() or (len(seen) > before and self._is_up()), "the target to change")
+        self._wait(lambda: len(seen) > before and self._is_up(), "the target to change")
 
     def _pause(self):
         """Most faults hit a walbeam that is applying, and the others one that is starting or recovering."""
@@ -116,7 +151,7 @@ class Torture:
                 self._run.kill()
                 self._start()
             case ["stop", "walbeam"]:
-                wait_for(lambda: self._keep_running() or self._is_up(), "walbeam to start")
+                self._wait(self._is_up, "walbeam to start")
                 self._run.stop()
                 self._start()
             case ["end", _, "writer"]:
@@ -125,27 +160,93 @@ class Torture:
                 self._end_backend(source, "backend_type = 'walsender'")
             case ["end", _, "backend"]:
                 self._end_backend(self._rng.choice([source, target]), "true")
+            case ["publish", _, "table"]:
+                for table in [table for table in self._scenario.late_tables if table not in self._published][:1]:
+                    source.sql(f"alter publication {PUBLICATION} add table {table.name}")
+                    self._published.append(table)
+            case ["resync", _, "table"]:
+                self._resync(self._rng.choice(self._published))
+            case ["build", _, "backlog"]:
+                self._build_backlog()
+            case ["interrupt", _, "copy"]:
+                self._interrupt_copy(self._scenario.large_table)
             case [how, _, side]:
                 server = (source if side == "publisher" else target).server
                 server.crash() if how == "crash" else server.stop()
                 server.start()
         self.faults[fault] += 1
 
+    def _interrupt(self):
+        self._inject(self._rng.choices([*INTERRUPTIONS], INTERRUPTIONS.values())[0])
+
     def _end_backend(self, database, condition):
         def end_one():
-            self._keep_running()
             pids = database.column(f"{_BACKENDS} and {condition}")
             return pids and database.value("select pg_terminate_backend(%s)", [self._victims.choice(pids)])
 
-        wait_for(end_one, f"a backend where {condition}")
+        self._wait(end_one, f"a backend where {condition}")
 
-    def _finish(self, names):
-        pair = self._pair
-        pair.source.sql(self.tables[0].insert(-1, 1, 0))
-        pair.wait_confirmed()
-        pair.assert_equal(*names)
+    def _state_of(self, table):
+        query = "select case when resync then 'resync' else state end from walbeam.tables where table_name = %s"
+        return self._on_target(query, table.name)
+
+    def _resync(self, table):
+        self._wait(lambda: self._state_of(table), f"{table.name} to join")
+        self._pair.walbeam("resync", table.name)
+
+    def _interrupt_copy(self, table):
+        """Up to three times, each once further ranges have committed, so that resumed copies are interrupted too."""
+        self._resync(table)
+        for _ in range(self._rng.randint(1, 3)):
+            goal = (self._on_target(_RANGES, table.name) if self._state_of(table) == "copying" else 0) + 3
+
+            def has_gone_on(goal=goal):
+                state = self._state_of(table)
+                return state == "ready" or (state == "copying" and self._on_target(_RANGES, table.name) >= goal)
+
+            self._wait(has_gone_on, f"the copy of {table.name} to go on")
+            if self._rng.random() < 0.3:
+                database = self._rng.choice([self._pair.source, self._pair.target])
+                database.sql(f"select pg_terminate_backend(pid) from ({_BACKENDS} and application_name ~ 'copy') b")
+            else:
+                self._inject(self._rng.choice(["kill walbeam", "crash the publisher", "crash the target"]))
+
+    def _build_backlog(self):
+        """Then interrupt walbeam while it works the backlog off."""
+        source, table = self._pair.source, self._scenario.backlog_table
+        self._await_progress()
+        self._run.kill()
+        for number in range(BACKLOG_TRANSACTIONS):
+            source.sql(f"delete from {table.name}; {table.insert(number * BACKLOG_ROWS, BACKLOG_ROWS, number)}")
+        end = parse_lsn(source.lsn())
+        # walbeam does not read through SQL from a publisher that is told to stream early.
+        source.sql(f"alter database {source.name} set logical_decoding_work_mem = '64MB'")
+        self._moved_at = time.monotonic()
+        self._start()
+
+        def is_under_way():
+            through_sql = bool(source.sql(_READS_THROUGH_SQL))
+            self._sql_backlogs += through_sql
+            return through_sql or parse_lsn(self._position or "0/0") >= end
+
+        self._wait(is_under_way, "the backlog to be read")
+        time.sleep(self._rng.random())
+        source.sql(f"alter database {source.name} reset logical_decoding_work_mem")
+        self._interrupt()
+
+    def _finish(self):
+        pair, slots = self._pair, sorted(["history", self._pair.name])
+        pair.source.sql(self._published[0].insert(-1, 1, 0))
+        query, end = (
+            "select confirmed_flush_lsn >= %s from pg_replication_slots where slot_name = %s",
+            pair.source.lsn(),
+        )
+        self._wait(lambda: pair.source.value(query, [end, pair.name]), "the slot to confirm the last commit")
+        self._run.wait_for(lambda: self._on_target(_READY) == len(self._published), "every table to be ready")
+        self._run.wait_for(lambda: pair.source.slots() == slots, "the slots of the copies to be dropped")
+        pair.assert_equal(*(table.name for table in self._published))
         self._run.stop()
-        assert pair.source.slots() == sorted(["history", pair.name])
+        assert pair.source.slots() == slots
         assert not pair.target.sql("select gid from pg_prepared_xacts where database = current_database()")
         assert not list(self._spill_dir.iterdir()), "spill files are left"
 
@@ -154,19 +255,23 @@ class Torture:
 @click.option("--seed", default=1, show_default=True)
 @click.option("--faults", default=50, show_default=True)
 @click.option("--writers", default=2, show_default=True)
-@click.option("--runner", default="direct", show_default=True)
+@click.option(
+    "--fault", "chosen", multiple=True, help="Inject these in place of drawn ones, such as 'build a backlog'."
+)
+@click.option("--runner", type=click.Choice(["direct", "spark"]), help="[default: drawn]")
 @click.option("--publisher", type=int, help="The publisher's major version.  [default: the newest]")
-def main(seed, faults, writers, runner, publisher):
+def main(seed, faults, writers, chosen, runner, publisher):
     with (
         Server(SERVER_SETTINGS, publisher) as source,
         Server(SERVER_SETTINGS) as target,
         tempfile.TemporaryDirectory() as directory,
     ):
         pair = Pair(Database(source, "torture"), Database(target, "torture"), Path(directory))
-        torture = Torture(pair, seed, writers, runner)
-        print(*torture.tables, f"binary: {torture.binary}, two-phase: {torture.two_phase}", sep="\n", flush=True)
+        scenario = Scenario.draw(seed, source.programs.major, runner)
+        torture = Torture(pair, seed, writers, scenario)
+        pprint.pp(scenario, width=120)
         try:
-            summary = torture.run(faults)
+            summary = torture.run(chosen or faults)
         except BaseException:
             pair.walbeam.close()
             print(f"--- publisher\n{source.log()[-3000:]}\n--- target\n{target.log()[-3000:]}\n{torture.faults}")
