@@ -160,6 +160,12 @@ need_postgres() {
     have_postgres || fail "PostgreSQL is needed."
 }
 
+# Only the test of refusing a connection pooler needs it.
+want_pgbouncer() {
+    have pgbouncer || { from_debian pgbouncer && launchers "$tools/pgbouncer" .venv/bin "$tools/pgbouncer/usr/sbin/pgbouncer"; } ||
+        say "PgBouncer is not to be had here."
+}
+
 have_java() {
     local major
     major=$("${JAVA_HOME:+$JAVA_HOME/bin/}java" -version 2>&1 | sed -n 's/.* version "\([0-9]*\).*/\1/p') &&

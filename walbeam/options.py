@@ -59,7 +59,7 @@ _STREAMING_SPELLINGS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "file"], "on"),
     **dict.fromkeys(["apply", "writer"], "parallel"),
 }
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
 
 
 def parse_choice(kind: type[Choice], text: str) -> Choice:
@@ -78,7 +78,7 @@ def parse_size(text: str) -> int:
     """Read a size as PostgreSQL does: a kilobyte is 1024 bytes."""
     parts = _SIZE.fullmatch(text)
     if not parts:
-        raise PrerequisiteError(f"{text!r} is not a size. Write it like 64kB or 16MB.")
+        raise PrerequisiteError(f"{text!r} is not a size. Write it like 64kB or 16MB, with at most 18 digits.")
     return int(float(parts[1]) * 1024 ** " kmgt".index((parts[2] or " ").lower()))
 
 

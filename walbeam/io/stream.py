@@ -52,6 +52,7 @@ class StreamPlan:
     rename: Callable[[TableName], TableName]
     spill_folder: str
     replan: Callable[[Run], Batch]
+    encoding: str
     streaming: Streaming = Streaming.OFF
     two_phase: bool = False
     prepared: frozenset[int] = frozenset()
@@ -80,6 +81,7 @@ class Stream:
         plan, subscription, options = self.plan, self.plan.subscription, self.plan.options
         connect_source = partial(connect, subscription.source, "publisher", patience_s=SILENCE_LIMIT_S)
         source = resources.enter_context(closing(connect_source(plan.slot, replication=True)))
+        source.use_encoding(plan.encoding)
         self.application_name = source.info.parameter_status("application_name") or ""
         catalog = connect(subscription.target, "target", "catalog", patience_s=SILENCE_LIMIT_S)
         resources.callback(catalog.close)
@@ -88,7 +90,9 @@ class Stream:
         self.binary = mappings.binary
 
         progress = ProgressRow(subscription.name, plan.slot, plan.owner)
-        destination = Destination(subscription.target, progress, mappings, options.action_for, plan.replan)
+        destination = Destination(
+            subscription.target, progress, mappings, options.action_for, plan.replan, plan.encoding
+        )
         workers, prepared = options.max_parallel_workers, {*plan.prepared, *plan.marked}
         self.applier = Applier(destination, plan.position, self.writers, workers, prepared, self.fail)
         refused_xids = frozenset(xid for xid in plan.without if isinstance(xid, int))
@@ -99,6 +103,7 @@ class Stream:
         self.cutter = RunCutter(
             *(mappings.resolve, self.transactions, plan.position, plan.stored.skip_lsn or 0, plan.prepared),
             marked=dict.fromkeys(plan.marked, log_end),
+            encoding=plan.encoding,
             merging=Feature.MERGED_PREPARES not in plan.without,
         )
         pgoutput = PgoutputOptions(
@@ -107,6 +112,7 @@ class Stream:
             streaming=plan.streaming,
             two_phase=plan.two_phase,
             origin=Origin(plan.stored.origin),
+            encoding=plan.encoding,
         )
         self.reader = Reader(
             source, pgoutput, self.cutter, self.backlog, lambda: min(self.position, self.confirm_limit)

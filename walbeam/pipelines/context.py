@@ -16,6 +16,7 @@ from walbeam.io.stream import StreamPlan
 from walbeam.io.target.relations import Subscribed
 from walbeam.options import RunOptions, Subscription
 from walbeam.protocol.batches import Batch
+from walbeam.protocol.encodings import wire_encoding
 from walbeam.protocol.runs import Run
 from walbeam.runners import Engine
 
@@ -48,6 +49,15 @@ class Context:
     rewrite: RowWork | None = None  # the user's step and the change log, which both read the text format
     wiring: Wiring | None = None  # the user's own
 
+    def __post_init__(self) -> None:
+        self.server_encodings = (self.source.server_encoding, self.store.connection.server_encoding)
+
+    def encoding(self) -> str:
+        """The one that rows travel in."""
+        names = (name for table in self.published for name in (table.label, *(column.name for column in table.columns)))
+        needs_text = bool(self.rewrite) or not all(name.isascii() for name in (*self.stored.publications, *names))
+        return wire_encoding(*self.server_encodings, needs_text)
+
     def may_retry(self, error: BaseException) -> bool:
         return is_transient(error) or (isinstance(error, RefusedError) and not self.options.stops_on_error)
 
@@ -65,5 +75,14 @@ class Context:
             particulars["without"] |= {Feature.BINARY, *([Feature.SQL_DECODING] if self.rewrite.step else [])}
         shared = (self.subscription, self.options, self.stored, self.owner)
         return StreamPlan(
-            *shared, slot, position, subscribed, self.published, self.rename, self.spill_folder, _replan, **particulars
+            *shared,
+            slot,
+            position,
+            subscribed,
+            self.published,
+            self.rename,
+            self.spill_folder,
+            _replan,
+            self.encoding(),
+            **particulars,
         )

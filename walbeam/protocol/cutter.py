@@ -9,6 +9,7 @@ from typing import Any
 
 from walbeam.errors import ProtocolError
 from walbeam.protocol import messages
+from walbeam.protocol.encodings import UTF8
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.messages import Commit, Ending
 from walbeam.protocol.order import check_order
@@ -48,6 +49,7 @@ class RunCutter:
         run_size: int = RUN_SIZE,
         marked: Mapping[int, int] | None = None,
         merging: bool = True,
+        encoding: str = UTF8,
     ) -> None:
         self.runs: list[Run] = []
         self.position = position  # every transaction that finishes below this is in a run
@@ -59,6 +61,7 @@ class RunCutter:
         self.scanner.repeated = set(marked or ())
         self._undecided = Undecided(marked or {})
         self._merging = merging
+        self._encoding = encoding
         self._merges = False  # a prepared transaction has come
         self._goes_in_order = False  # a table of the run has replica triggers or rules
         self._resolve = resolve
@@ -256,7 +259,7 @@ class RunCutter:
         scanner.dropping = xid in self.prepared or 0 < finish_lsn == scanner.skip_lsn
 
     def _define(self, relid: int, data: bytes) -> None:
-        definition = b"R" + data[5:] if self._streamed else data
+        definition = messages.definition(data, bool(self._streamed), self._encoding)
         if relid in self._tables and self._tables[relid].definition != definition:
             self._cut_transaction()  # a run holds one definition of each table
         self.scanner.admitted.discard(relid)

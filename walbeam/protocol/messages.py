@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from walbeam.errors import ProtocolError
+from walbeam.protocol import encodings
 from walbeam.protocol.lsn import POSTGRES_EPOCH
 
 FULL_IDENTITY = "f"
@@ -27,6 +28,7 @@ class Relation(NamedTuple):
     name: str
     identity: str
     columns: tuple[Column, ...]
+    encoding: str = encodings.UTF8  # of its rows' text
 
 
 class Begin(NamedTuple):
@@ -103,7 +105,8 @@ Message = Relation | Begin | BeginPrepare | Ending | StreamStart | StreamStop | 
 
 
 class _Fields:
-    def __init__(self, data: bytes, streaming: bool) -> None:
+    def __init__(self, data: bytes, streaming: bool, encoding: str) -> None:
+        self.encoding = encoding
         self.data = data
         self.streaming = streaming
         self.at = 1
@@ -115,7 +118,7 @@ class _Fields:
 
     def text(self) -> str:
         start, self.at = self.at, self.data.index(0, self.at) + 1
-        return self.data[start : self.at - 1].decode()
+        return encodings.decode(self.data[start : self.at - 1], self.encoding)
 
     def stream_xid(self) -> int:
         return self.numbers("I")[0] if self.streaming else 0
@@ -135,7 +138,18 @@ def _relation(fields: _Fields) -> Relation:
         column = fields.text()
         type_oid, type_modifier = fields.numbers("Ii")
         columns.append(Column(column, type_oid, type_modifier, bool(flags & 1)))
-    return Relation(relid, schema, name, chr(identity), tuple(columns))
+    return Relation(relid, schema, name, chr(identity), tuple(columns), fields.encoding)
+
+
+def _relation_with_encoding(fields: _Fields) -> Relation:
+    fields.encoding = fields.text()
+    return _relation(fields)
+
+
+def definition(relation_message: bytes, streaming: bool, encoding: str) -> bytes:
+    """A Relation message in a form that `decode` reads with no further facts."""
+    start = b"R" if encoding == encodings.UTF8 else b"e" + encoding.encode() + b"\0"
+    return start + relation_message[5 if streaming else 1 :]
 
 
 def _commit(fields: _Fields) -> Commit:
@@ -212,6 +226,7 @@ def _logical_message(fields: _Fields) -> Remark:
 
 _READERS: dict[bytes, Callable[[_Fields], Message]] = {
     b"R": _relation,
+    b"e": _relation_with_encoding,  # walbeam's own; see `definition`
     b"B": lambda fields: Begin(*fields.numbers("QqI")),
     b"C": _commit,
     b"T": _truncate,
@@ -230,16 +245,16 @@ _READERS: dict[bytes, Callable[[_Fields], Message]] = {
 }
 
 
-def decode(data: bytes, streaming: bool = False) -> Message:
+def decode(data: bytes, streaming: bool = False, encoding: str = encodings.UTF8) -> Message:
     """Decode one message. `streaming` says that it came between Stream Start and Stream Stop."""
     kind = data[:1]
     reader = _READERS.get(kind)
     if reader is None:
         raise ProtocolError(f"the publisher sent an unknown or misplaced message of type {kind!r}")
-    fields = _Fields(data, streaming)
+    fields = _Fields(data, streaming, encoding)
     try:
         message = reader(fields)
-    except (struct.error, ValueError) as error:
+    except (struct.error, ValueError, LookupError) as error:
         raise ProtocolError(f"the publisher sent a truncated or malformed message of type {kind!r}") from error
     if fields.at != len(data):
         raise ProtocolError(f"the publisher sent a message of type {kind!r} with the wrong length")

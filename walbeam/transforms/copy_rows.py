@@ -96,4 +96,4 @@ class RowCopier(RangeCopier):
             )
             for column in table.columns
         )
-        return Relation(table.oid, table.schema, table.name, "", tuple(columns))
+        return Relation(table.oid, table.schema, table.name, "", tuple(columns), self._job.encoding)

@@ -130,7 +130,13 @@ def changed_texts(step: Step, images: Images) -> dict[int, pa.Array]:
             texts = values.to_text(after)
         except TypeError:
             raise _failure(f"returned {after.type} for {changes.table}.{column.name}, not its text form") from None
-        changed[number] = texts if same is None else pc.if_else(same, images.texts[number], texts)
+        try:
+            changed[number] = images.encoded(
+                number, texts if same is None else pc.if_else(same, images.texts[number], texts)
+            )
+        except UnicodeError:
+            encoding = images.relation.encoding
+            raise _failure(f"returned a character for {changes.table}.{column.name} that {encoding} lacks") from None
     return changed
 
 
@@ -142,7 +148,7 @@ def rewrite_copy(step: Step, relation: Relation, lines: bytes) -> bytes:
     changed = changed_texts(step, images)
     if not changed:
         return lines
-    columns = [changed.get(number, texts) for number, texts in enumerate(images.texts)]
+    columns = [changed.get(number, texts) for number, texts in enumerate(images.as_sent)]
     del images, changed  # each stage frees the one before, since a row can be large
     fields: list[pa.Array | str] = []
     while columns:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from walbeam.io.arrow.values import assemble
-from walbeam.protocol import messages
+from walbeam.io.arrow.values import assemble, contents
+from walbeam.protocol import encodings, messages
 from walbeam.protocol.buffer import Buffer
 from walbeam.protocol.cells import FACTS, Cells
 from walbeam.protocol.messages import Relation
@@ -38,8 +38,15 @@ def _bytes(buffer: Buffer) -> bytes:
     return buffer.copy(0, buffer.size)
 
 
+def _listed(sent: pa.Array) -> Any:
+    return sent.view(pa.binary()).to_pylist()
+
+
 class Images:
-    """Old and new images in the order of the stream. `facts` and each of `tags` and `texts` have an entry for each."""
+    """Old and new images in the order of the stream. `facts` and each of `tags` and `texts` have an entry for each.
+
+    `texts` are in UTF-8, and `as_sent` has the same columns in the rows' own encoding.
+    """
 
     def __init__(self, relation: Relation, cells: Cells, truncates: bool = True) -> None:
         """This takes the values out of `cells`, so that a large one is not held twice."""
@@ -54,13 +61,33 @@ class Images:
         offsets[:, 1:] = ends.T
         self.facts: Any = facts
         self.tags: Any = np.ascontiguousarray(tags.T)
-        self.texts = [
+        self.as_sent = [
             assemble(pa.string(), column_tags == TEXT_TAG, column_offsets, _bytes(cells.values.pop(0)))
             for column_tags, column_offsets in zip(self.tags, offsets, strict=True)
         ]
+        self.texts = self.as_sent if relation.encoding == encodings.UTF8 else [*map(self._decoded, self.as_sent)]
 
     def __len__(self) -> int:
         return len(self.facts)
+
+    def encoded(self, column: int, texts: pa.Array) -> pa.Array:
+        """New texts for a column in the rows' own encoding. One that is as it was keeps its bytes."""
+        if self.relation.encoding == encodings.UTF8:
+            return texts
+        rows = zip(texts.to_pylist(), self.texts[column].to_pylist(), _listed(self.as_sent[column]), strict=True)
+        encoded = [
+            sent if new == old else None if new is None else encodings.encode(new, self.relation.encoding)
+            for new, old, sent in rows
+        ]
+        return pa.array(encoded, pa.binary()).view(pa.string())
+
+    def _decoded(self, sent: pa.Array) -> pa.Array:
+        if contents(sent)[1].isascii():
+            return sent
+        decoded = (
+            None if value is None else encodings.decode(value, self.relation.encoding) for value in _listed(sent)
+        )
+        return pa.array(decoded, pa.string())
 
     def absent(self, column: int) -> Any:
         """Where the publisher sent no value: an unchanged TOAST value, or a column beside an old key."""

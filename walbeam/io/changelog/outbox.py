@@ -71,8 +71,8 @@ def _unpack(entry: Entry) -> tuple[bytes, bytes]:
 
 def _relations(line: bytes) -> list[Relation]:
     return [
-        Relation(relid, schema, name, identity, tuple(Column(*column) for column in columns))
-        for relid, schema, name, identity, columns in json.loads(line)
+        Relation(relid, schema, name, identity, tuple(Column(*column) for column in columns), *encoding)
+        for relid, schema, name, identity, columns, *encoding in json.loads(line)
     ]
 
 

@@ -58,6 +58,7 @@ class CopyJob:
     tables: list[TableCopy]
     base_types: dict[int, int]  # of the publisher's domains and enums
     target_base_types: dict[int, int]
+    encoding: str
 
 
 # Changes a table's COPY data on its way, which is in the text format unless `TableCopy.binary`.
@@ -125,6 +126,7 @@ class RangeCopier:
             ExitStack() as ending,
         ):
             ending.callback(self._leave_source)
+            target.use_encoding(self._job.encoding)
             target.configure({"synchronous_commit": "off"})  # rows and records are lost together or not at all
             for copy in self._job.tables:
                 try:
@@ -141,6 +143,7 @@ class RangeCopier:
     def _enter_source(self) -> Connection:
         if self._source is None:
             self._source = connect(self._job.subscription.source, "publisher", "copy", stop=self._stop)
+            self._source.use_encoding(self._job.encoding)
             self._rows = CopyStream(self._source)
             enter_snapshot(self._source, self._job.snapshot.name)
             self._source.run(f"{LOCK_TIMEOUT}; SET LOCAL synchronize_seqscans = off; SAVEPOINT unlocked")
@@ -201,7 +204,7 @@ class RangeCopier:
             count = sum(chunk.count(b"\n") for chunk in chunks)
             return target.run(f"INSERT INTO {copy.target_sql} SELECT FROM generate_series(1, $1::int8)", count)
         cursor = target.cursor()
-        with cursor.copy(f"COPY {copy.target_sql} ({columns}) FROM STDIN {form}") as writer:
+        with cursor.copy(target.encode(f"COPY {copy.target_sql} ({columns}) FROM STDIN {form}")) as writer:
             for chunk in self._rewrite(copy, chunks) if self._rewrite else chunks:
                 writer.write(chunk)
                 target.flush()

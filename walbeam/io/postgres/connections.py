@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import threading
 import time
@@ -14,9 +15,11 @@ from psycopg.abc import PQGen
 from psycopg.adapt import Buffer, Loader
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import TupleRow
+from psycopg.types.json import set_json_dumps
 from psycopg.waiting import Ready, Wait
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
+from walbeam.protocol import encodings
 from walbeam.protocol.lsn import parse_lsn
 
 Side = Literal["publisher", "target"]
@@ -24,7 +27,7 @@ Result = TypeVar("Result")
 
 OLDEST_VERSION = 140000
 SILENCE_LIMIT_S = 30.0
-# With these, a value means the same on both sides, whatever the databases' defaults are.
+# With these, a value and a query mean the same on both sides, whatever the defaults are or a reload makes them.
 _SETTINGS = {
     "search_path": "",
     "DateStyle": "ISO",
@@ -34,6 +37,12 @@ _SETTINGS = {
     "lc_monetary": "C",
     "xmloption": "content",
     "array_nulls": "on",
+    "timezone_abbreviations": "Default",
+    "transform_null_equals": "off",
+    "quote_all_identifiers": "off",
+    "gin_fuzzy_search_limit": "0",
+    "enable_partition_pruning": "on",
+    "exit_on_error": "off",
     "standard_conforming_strings": "on",
     "row_security": "off",  # an error, instead of rows that are silently hidden
     "default_transaction_isolation": "read committed",
@@ -49,9 +58,13 @@ _SETTINGS = {
 # This runs before the search path is emptied.
 _USES_GSS = """(
     SELECT encrypted FROM pg_catalog.pg_stat_gssapi WHERE pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid())"""
+# A position is confirmed as soon as its commit returns. The target's own level stays, unless it is below that.
+_DURABLE = """pg_catalog.set_config(
+    'synchronous_commit', pg_catalog.replace(pg_catalog.current_setting('synchronous_commit'), 'off', 'on'), false)"""
 _KEEPALIVES = {"keepalives_idle": "20", "keepalives_interval": "5", "keepalives_count": "4"}
 _CONNECT_TIMEOUT_S = 10
 _PREPARE_AFTER = 10  # executions; preparing takes a round trip, which a start should not wait for
+_TEXT_TYPES = (0, "text", "name", "varchar", "bpchar", '"char"')  # 0 stands for all types without a loader
 _FREE_TEXT = ("password", "sslpassword", "oauth_client_secret", "options")
 # Connection, rollback, resources, operator and system errors; a lock or object in use; a server that is a standby.
 _TRANSIENT_STATES = ("08", "40", "53", "57", "58", "55P03", "55006", "25006", "25P03", "25P04")
@@ -72,11 +85,17 @@ class _LsnLoader(Loader):
         return parse_lsn(bytes(data).decode())
 
 
+class _UnconvertedTextLoader(Loader):
+    def load(self, data: Buffer) -> str:
+        return encodings.decode(bytes(data), encodings.SQL_ASCII)
+
+
 class Connection(psycopg.Connection[TupleRow]):
     """In autocommit mode, with `$1` placeholders. A `pg_lsn` is read as an int. No wait on it has to be endless."""
 
     side: Side = "target"
     is_encrypted = False
+    encoding = encodings.UTF8
     patience_s: float | None = None
     stop: threading.Event | None = None
     waiting_since: float | None = None
@@ -114,25 +133,56 @@ class Connection(psycopg.Connection[TupleRow]):
 
         self.wait(flushed())
 
+    @property
+    def server_encoding(self) -> str:
+        return (self.pgconn.parameter_status(b"server_encoding") or b"").decode()
+
+    def use_encoding(self, encoding: str) -> None:
+        """For a connection that carries rows. See `encodings.wire_encoding`."""
+        if encoding != self.encoding:
+            # psycopg knows no EUC_TW, and gives bytes under SQL_ASCII. Either way the server converts nothing.
+            self.configure({"client_encoding": encodings.SQL_ASCII if encoding == encodings.EUC_TW else encoding})
+            self.encoding = encoding
+            for name in _TEXT_TYPES if encoding in (encodings.SQL_ASCII, encodings.EUC_TW) else ():
+                self.adapters.register_loader(name, _UnconvertedTextLoader)
+
     def encode(self, query: str) -> bytes:
-        return query.encode()
+        return encodings.encode(query, self.encoding)
+
+    def decode(self, data: bytes) -> str:
+        return encodings.decode(data, self.encoding, "replace")
+
+    def storable(self, message: str) -> str:
+        """The message with escapes for the characters that this database cannot hold."""
+        return encodings.decode(
+            encodings.encode(message, self.server_encoding, "backslashreplace"), self.server_encoding
+        )
 
     def rows(self, query: str, *parameters: Any) -> list[Any]:
-        return self.execute(query, parameters or None).fetchall()
+        return self.execute(self.encode(query), parameters or None).fetchall()
 
     def value(self, query: str, *parameters: Any) -> Any:
         """The first value of the first row, or None."""
-        row = self.execute(query, parameters or None).fetchone()
+        row = self.execute(self.encode(query), parameters or None).fetchone()
         return row[0] if row else None
 
     def run(self, query: str, *parameters: Any) -> int:
         """Give the number of rows affected."""
-        return self.execute(query, parameters or None).rowcount
+        return self.execute(self.encode(query), parameters or None).rowcount
 
-    def configure(self, settings: dict[str, str], question: str = "NULL") -> Any:
-        """Give the value of `question`, an expression that shares the round trip."""
-        calls = (f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)" for name, value in settings.items())
-        return self.value(f"SELECT {question}, {', '.join(calls)}")
+    def configure(self, settings: dict[str, str]) -> None:
+        self.run(f"SELECT {_set_all(settings)}")
+
+
+def _json_without_escapes(value: object) -> str:
+    """A database in SQL_ASCII takes no Unicode escape."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _set_all(settings: dict[str, str]) -> str:
+    return ", ".join(
+        f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)" for name, value in settings.items()
+    )
 
 
 def quote(*names: str) -> str:
@@ -202,14 +252,24 @@ def connect(
             f"Cannot connect to the {side}: {describe(error)}. Check that it is up, and the connection string."
         ) from None
     connection.side, connection.patience_s, connection.stop = side, patience_s, stop
+    set_json_dumps(_json_without_escapes, connection)
     connection.adapters.register_loader("pg_lsn", _LsnLoader)
     version = connection.info.server_version
     if version < OLDEST_VERSION:
         connection.close()
         raise PrerequisiteError(f"The {side} runs PostgreSQL {version // 10000}. walbeam needs 14 or later.")
     settings = _SETTINGS | ({"transaction_timeout": "0"} if version >= 170000 else {})
-    uses_gss = connection.configure(settings, _USES_GSS if side == "publisher" else "false")
-    connection.is_encrypted = connection.pgconn.ssl_in_use or bool(uses_gss)
+    # A pooler gives its clients a made-up process id. Behind one, this sets nothing and gives no row.
+    is_direct = f"pg_catalog.pg_backend_pid() OPERATOR(pg_catalog.=) {connection.info.backend_pid:d}"
+    particular = _USES_GSS if side == "publisher" else f"false, {_DURABLE}"
+    answers = connection.rows(f"SELECT {particular}, {_set_all(settings)} WHERE {is_direct}")
+    if not answers:
+        connection.close()
+        raise PrerequisiteError(
+            f"The {side} is reached through a connection pooler, such as PgBouncer. walbeam changes its sessions' "
+            "settings, which the pooler would pass on to the application. Connect to the server itself."
+        )
+    connection.is_encrypted = connection.pgconn.ssl_in_use or bool(answers[0][0])
     return connection
 
 

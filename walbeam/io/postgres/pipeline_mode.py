@@ -16,6 +16,7 @@ from psycopg.pq.abc import PGresult
 from psycopg.waiting import Ready, Wait
 
 from walbeam.io.postgres.connections import Connection, is_transient
+from walbeam.protocol import encodings
 
 MAX_PREPARED = 4000  # each costs the server some tens of kilobytes
 _FAILED = (ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED)
@@ -31,6 +32,7 @@ class BoundStatement(NamedTuple):
     parameters: Sequence[bytes | None] = ()
     binary: bool = False
     rows: int | None = None  # how many it must affect
+    in_utf8: bool = False  # the parameters are walbeam's own text, and not yet in the connection's encoding
 
 
 class Outcome(NamedTuple):
@@ -42,7 +44,9 @@ class Outcome(NamedTuple):
 
 
 def command(text: str, *parameters: object) -> BoundStatement:
-    return BoundStatement(Statement(text), [None if value is None else str(value).encode() for value in parameters])
+    return BoundStatement(
+        Statement(text), [None if value is None else str(value).encode() for value in parameters], in_utf8=True
+    )
 
 
 class StatementPipeline:
@@ -72,30 +76,32 @@ class StatementPipeline:
         return outcome.results[-1]
 
     def _error(self, result: PGresult) -> psycopg.Error:
-        error = error_from_result(result)
+        error = error_from_result(result, self.connection.info.encoding)
         if is_transient(error):
             raise error
         return error
 
     def _exchange(self, calls: Iterable[BoundStatement]) -> tuple[list[int | None], list[PGresult]]:
         """libpq sends as its buffer fills, so the server works while later calls are still being made."""
-        pgconn = self.connection.pgconn
+        pgconn, encoding = self.connection.pgconn, self.connection.encoding
         if len(self._prepared) > MAX_PREPARED and pgconn.transaction_status != psycopg.pq.TransactionStatus.INERROR:
             self.connection.run("DEALLOCATE ALL")
             self._prepared.clear()
         pgconn.enter_pipeline_mode()
         preparing: dict[int, Statement] = {}  # by the number of the result
         expected = []
-        for number, (statement, parameters, binary, rows) in enumerate(calls):
+        for number, (statement, parameters, binary, rows, in_utf8) in enumerate(calls):
+            if in_utf8 and encoding != encodings.UTF8:
+                parameters = [v and encodings.encode(v.decode(), encoding, "replace") for v in parameters]
             expected.append(rows)
             if not parameters:
-                pgconn.send_query_params(statement.sql.encode(), None)
+                pgconn.send_query_params(self.connection.encode(statement.sql), None)
                 continue
             name = self._prepared.get(statement)
             if name is None:
                 self._names_used += 1
                 name = self._prepared[statement] = b"walbeam%d" % self._names_used
-                pgconn.send_prepare(name, statement.sql.encode(), statement.types or None)
+                pgconn.send_prepare(name, self.connection.encode(statement.sql), statement.types or None)
                 preparing[number + len(preparing)] = statement
             pgconn.send_query_prepared(name, parameters, [1] * len(parameters) if binary else None)
         pgconn.pipeline_sync()

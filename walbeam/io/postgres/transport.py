@@ -65,7 +65,7 @@ class CopyStream:
             kind, body = bytes(self.wire[:1]), bytes(self.wire[5:end])
             del self.wire[:end]
             if kind == b"E":
-                raise _server_error(body)
+                raise _server_error(body, self._connection)
             if kind not in b"WHcCZNS":
                 raise ProtocolError(f"the publisher sent an unexpected message of type {kind!r}")
             self.has_started |= kind in b"WH"
@@ -88,9 +88,9 @@ class CopyStream:
         self._connection.close()
 
 
-def _server_error(fields: bytes) -> psycopg.Error:
+def _server_error(fields: bytes, connection: Connection) -> psycopg.Error:
     """Read the body of an ErrorResponse."""
-    texts = {field[:1]: field[1:].decode(errors="replace") for field in fields.split(b"\0") if field}
+    texts = {field[:1]: connection.decode(field[1:]) for field in fields.split(b"\0") if field}
     message = texts.get(b"M", "") + (f" ({texts[b'D'].rstrip('.')})" if b"D" in texts else "")
     try:
         return psycopg.errors.lookup(texts.get(b"C", ""))(message)

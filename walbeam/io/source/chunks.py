@@ -50,6 +50,7 @@ class ChunkSource:
         self._options = options
         self._slot = f"walbeam_backlog_{secrets.token_hex(8)}"
         connection.configure(_SETTINGS)
+        connection.use_encoding(options.encoding)
         self.position: int = connection.value(_COPY_SLOT, options.slot, self._slot)
         self.restart_lsn = 0  # where the next chunk will start to read; known after the first
         self._rows = CopyStream(connection)

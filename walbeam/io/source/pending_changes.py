@@ -18,6 +18,7 @@ from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.store import StoredSubscription
 from walbeam.options import Origin, Subscription
 from walbeam.protocol import messages
+from walbeam.protocol.encodings import wire_encoding
 
 _PING_S = 0.2
 _LOG_HEADER = 25
@@ -72,6 +73,8 @@ class PendingChanges:
         command = PgoutputOptions(version, self._slot, stored.publications, origin=Origin(stored.origin)).start_command(
             start
         )
+        encoding, needs_text = self._connection.server_encoding, not command.isascii()
+        self._connection.use_encoding(wire_encoding(encoding, encoding, needs_text))  # so that no row can fail
         in_transaction = False
         for data in self._stream(command):
             if data[:1] == b"k":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from walbeam.io.postgres.connections import literal, quote
 from walbeam.options import Origin, Streaming
+from walbeam.protocol.encodings import UTF8
 from walbeam.protocol.lsn import format_lsn
 
 
@@ -18,6 +19,7 @@ class PgoutputOptions:
     streaming: Streaming = Streaming.OFF
     two_phase: bool = False
     origin: Origin = Origin.ANY
+    encoding: str = UTF8  # not an option, but the connection's
 
     def options(self) -> dict[str, str]:
         """Parallel apply needs no more than `streaming 'on'`, so every publisher gets it."""

@@ -27,7 +27,6 @@ _HOLDERS = """
     FROM pg_locks l JOIN pg_stat_activity a USING (pid)
     WHERE locktype = 'advisory' AND granted AND classid = $1::int::oid AND objid = $2::int::oid AND objsubid = 2
         AND a.datname = current_database() AND pid <> pg_backend_pid()"""
-_DURABLE = "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 
 
 class AlreadyRunning(PrerequisiteError):
@@ -92,11 +91,10 @@ def _acquire(connection: Connection, name: str, stop: threading.Event) -> None:
 
 
 def enlist(connection: Connection, name: str) -> None:
-    """For a connection that writes under the lease: the next holder ends it, and a crash loses none of its commits."""
+    """For a connection that writes under the lease, so that the next holder ends it."""
     connection.run(
         "SELECT pg_advisory_lock_shared($1::int, $2::int)", lock_ids.WRITING_SESSION, lock_ids.for_name(name)
     )
-    connection.run(_DURABLE)
 
 
 def end_sessions(connection: Connection, name: str) -> None:

@@ -240,7 +240,7 @@ class Store:
         self.connection.run(f"UPDATE walbeam.subscriptions SET {text} WHERE name = $1", self.name, *parameters)
 
     def note_error(self, error: BaseException) -> None:
-        self.update(last_error=describe(error), last_error_at=datetime.now(UTC))
+        self.update(last_error=self.connection.storable(describe(error)), last_error_at=datetime.now(UTC))
 
     def clear_skip(self, lsn: int) -> None:
         query = "UPDATE walbeam.subscriptions SET skip_lsn = NULL WHERE name = $1 AND skip_lsn = $2"
@@ -330,7 +330,7 @@ class Store:
                 self.name,
                 oid,
                 attempt,
-                describe(error),
+                self.connection.storable(describe(error)),
                 0
                 if is_transient(error)
                 else getattr(error, "exit_status", 3 if isinstance(error, psycopg.Error) else 1),
@@ -388,7 +388,9 @@ class Store:
         return bool(self.connection.run("UPDATE walbeam.deferred SET statement = $2 WHERE id = $1", step_id, rest))
 
     def fail_step(self, step_id: int, error: BaseException) -> None:
-        self.connection.run("UPDATE walbeam.deferred SET error = $2 WHERE id = $1", step_id, describe(error))
+        self.connection.run(
+            "UPDATE walbeam.deferred SET error = $2 WHERE id = $1", step_id, self.connection.storable(describe(error))
+        )
 
     def has_unlogged_changes(self) -> bool:
         """Whether the change log's outbox holds anything."""

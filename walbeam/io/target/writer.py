@@ -25,6 +25,7 @@ from walbeam.io.target.relations import Mappings
 from walbeam.io.target.replay import replay
 from walbeam.options import Action, Conflict
 from walbeam.protocol.batches import Batch, Copy, Operation, Section
+from walbeam.protocol.encodings import UTF8
 from walbeam.protocol.lsn import format_lsn, to_datetime
 from walbeam.protocol.messages import Ending
 from walbeam.protocol.runs import Marking, Run, SavepointId
@@ -49,6 +50,7 @@ class Destination:
     mappings: Mappings
     action_for: Callable[[Conflict], Action]
     plan: Callable[[Run], Batch]  # for changes whose tables have been altered since Plan saw them
+    encoding: str = UTF8
 
 
 def _savepoint_name(savepoint: SavepointId) -> str:
@@ -64,6 +66,7 @@ class Writer:
         self._destination = destination
         self._mappings = destination.mappings
         self.connection = connection = connect_writer(destination.dsn, destination.progress.subscription, purpose, stop)
+        connection.use_encoding(destination.encoding)
         self.pid = connection.info.backend_pid
         connection.configure(_PLANNER_SETTINGS)
         self._prefix = tag_prefix(connection, destination.progress.subscription)
@@ -272,7 +275,9 @@ class Writer:
             self._pipeline.run(*self._due())
         cursor = self.connection.cursor()
         try:
-            with cursor.copy(self._binder.statements(run.tables[operation.relid]).copy()) as copy:
+            with cursor.copy(
+                self.connection.encode(self._binder.statements(run.tables[operation.relid]).copy())
+            ) as copy:
                 copy.write(memoryview(operation.data))
         except psycopg.Error as error:
             if is_transient(error):

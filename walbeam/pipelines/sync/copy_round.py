@@ -125,7 +125,8 @@ class CopyRound:
         starts = (Start(c.table.oid, c.attempt, c.expected_rows, c.pages, c.ranges, c.shape) for c in copies)
         start_copies(store.connection, store.name, snapshot.lsn, starts)
         copies.sort(key=lambda copy: (not copy.of_extension, copy.pages))  # other tables may need an extension's rows
-        return CopyJob(context.subscription, snapshot, copies, base_types(source), base_types(store.connection))
+        types = (base_types(source), base_types(store.connection))
+        return CopyJob(context.subscription, snapshot, copies, *types, context.encoding())
 
     def _plan(
         self, source: Connection, store: Store, resumer: Resumer
