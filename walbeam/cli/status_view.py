@@ -80,6 +80,10 @@ def _facts(status: Status) -> Iterator[tuple[str, str | Text]]:
         yield "To build", f"{len(status.deferred):,} indexes and constraints, next {status.deferred[0]}"
     for label, error in status.deferred_errors.items():
         yield "Cannot build", Text(f"{label}: {error}", "red")
+    for label, change in list(status.drifted_tables.items())[:_LISTED_TABLES]:
+        yield "May differ", Text(f"{label}: {change}", "yellow")
+    if (unlisted := len(status.drifted_tables) - _LISTED_TABLES) > 0:
+        yield "May differ", f"{unlisted:,} more tables, which --json lists"
     states = Counter(status.tables.values())
     yield "Tables", ", ".join(f"{count:,} {state}" for state, count in states.most_common()) or "none"
 

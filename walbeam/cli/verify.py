@@ -41,7 +41,8 @@ def verify(
     """Compare the published rows with the target's, and name the keys that differ.
 
     Both sides are read at one LSN, so lag is no difference. If `run` is not up and changes are waiting, they are
-    applied first. The status is 4 if a table differs, or else 2 if one could not be compared.
+    applied first. The status is 4 if a table differs, or else 2 if one could not be compared. A
+    partitioned table's name stands for its partitions.
 
     \b
     Example:
@@ -58,6 +59,9 @@ def verify(
         _show_difference(outcome)
     for outcome in left_out:
         click.echo(f"{outcome.label} was not compared: {outcome.problem}.")
+    for outcome in verdict.outcomes:
+        if others := ", ".join(outcome.shared_with):
+            click.echo(f"{outcome.label} is also fed by {others}, so only missing and changed rows were looked for.")
     counts = f"{len(equal):,} equal ({sum(outcome.source_rows for outcome in equal):,} rows)"
     counts += f", {len(differing):,} different" * bool(differing) + f", {len(left_out):,} not compared" * bool(left_out)
     click.echo(f"Tables at {format_lsn(verdict.lsn)}: {counts}.")
@@ -71,5 +75,7 @@ def _show_difference(outcome: Outcome) -> None:
     for kind, key in outcome.keys:
         printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in key)
         click.echo(f"  {kind:<8}{printable}")
+    if outcome.sql:
+        click.echo(f"  Run on the target: {outcome.sql}")
     if outcome.more_keys:
         click.echo("  and more")

@@ -155,6 +155,73 @@ def test_a_first_run_allows_what_may_well_work(pair):
     pair.assert_equal()
 
 
+def test_the_publication_is_advised_last_and_a_unique_index_before_whole_rows(each_pair):
+    pair = each_pair
+    tables = {
+        "coded": ("id int, code int not null, wide int not null, unique (wide, code), unique (code)", "i"),
+        "nullable": ("id int unique", "f"),
+        "deferred": ("id int primary key deferrable", "f"),
+        "nothing": ("id int primary key", "d"),
+    }
+    pair.both(";".join(f"create table {name} ({columns})" for name, (columns, _) in tables.items()))
+    pair.source.sql("alter table nothing replica identity nothing; create unlogged table cache (id int)")
+
+    report = pair.walbeam("check", expect=2).stdout
+    statements = [line for line in report.splitlines() if line.startswith("      ")]
+    for statement in statements:
+        pair.source.each(statement, ";".join(f"update {name} set id = 1" for name in tables))
+    assert "CREATE PUBLICATION" in statements[-1] and "cache" not in report and '"coded_code_key"' in report
+    identity = "select relreplident from pg_class where relname = %s"
+    assert [pair.source.value(identity, [name]) for name in tables] == [kind for _, kind in tables.values()]
+
+
+LIST_PARTITIONED = """create table {0} (id int primary key, v int) partition by list (id);
+    create table {0}_a partition of {0} for values in (1, 2);
+    create table {0}_b partition of {0} for values in (3, 4)"""
+# Each is done on the publisher alone, to the table of that name.
+CHANGES = {
+    "tiered": "alter table tiered add tier text not null default 'it''s basic', add tags int[] default '{1,2}'",
+    "stamped": "alter table stamped add at timestamptz default now()",
+    "drawn": "alter table drawn add r float8 default random()",
+    "typed": "create type mood as enum ('ok'); alter table typed add m mood default 'ok'",
+    "relabelled": "alter table relabelled rename v to w",
+    "recycled": "alter table recycled rename v to old_v; alter table recycled add v int",
+    "widened": "alter table widened alter v type bigint",
+    "before": "alter table before rename to after; alter table after add n int default 7",
+    "by_leaf": """alter table by_leaf add n int default 7; alter table by_leaf rename v to w; drop table by_leaf_b;
+        create table by_leaf_c partition of by_leaf for values in (5); insert into by_leaf values (5)""",
+    "by_root": """create table by_root_c partition of by_root for values in (5, 6) partition by list (id);
+        create table by_root_d partition of by_root_c default; insert into by_root values (5)""",
+}
+
+
+def test_advice_after_changed_definitions_ends_in_equal_tables(each_pair):
+    pair, plain = each_pair, [name for name in CHANGES if not name.startswith("by_")]
+    pair.both(";".join(f"create table {name} (id int primary key, v int)" for name in plain))
+    pair.both(";".join(map(LIST_PARTITIONED.format, ("by_leaf", "by_root"))))
+    pair.target.sql(f"alter database {pair.target.name} set timezone = 'Asia/Tokyo'")
+    pair.source.sql(";".join(f"insert into {name} values (1, 1), (2, 2), (3, 3)" for name in CHANGES))
+    pair.publish(f"for table by_leaf, {', '.join(plain)}")
+    pair.publish("for table by_root with (publish_via_partition_root)", "roots")
+    pair.walbeam.env["WALBEAM_PUBLICATION"] = "pub,roots"
+    pair.walbeam.sync()
+    pair.source.each(*CHANGES.values())
+    pair.source.sql(";".join(f"update {name} set id = id where id = 1" for name in pair.source.tables()))
+
+    report = pair.walbeam("check", expect=2).stdout
+    assert "add it and then run `walbeam resync public.drawn`" in report
+    apply_fixes(pair, report)
+    pair.walbeam("resync", "drawn")
+    pair.walbeam.sync()
+
+    pair.assert_equal()
+    assert pair.target.value("insert into stamped values (9) returning at = now()")
+    pair.target.sql("delete from stamped where id = 9")
+    assert set(pair.walbeam.status()["drifted_tables"]) == {"public.recycled", "public.stamped", "public.widened"}
+    pair.walbeam("verify")
+    pair.walbeam("check")
+
+
 FITTING = """int>bigint, smallint>real, int>numeric, int>numeric(12,2), numeric(5,2)>numeric(8,3), real>float8,
     varchar(5)>varchar(9), char(3)>varchar(3), text>varchar, uuid>text, int[]>bigint[], int[]>text, varchar(3)[]>text[],
     date>timestamp, timestamp(3)>timestamp, timestamp>timestamp(6), json>jsonb, short>varchar(4), varchar(4)>short,

@@ -168,3 +168,83 @@ def test_tables_that_cannot_be_compared_are_never_equal(pair):
 
     pair.source.sql("insert into good values (1)")
     assert "copies no table" in pair.walbeam("verify", expect=2).stderr
+
+
+def test_partitions_and_names_that_the_target_has_not_followed_are_differences(pair):
+    tree = """create table {0} (id int primary key) partition by list (id);
+        create table {0}_a partition of {0} for values in (1); create table {0}_b partition of {0} for values in (2)"""
+    roots = ("dropped", "detached", "grown", "whole")
+    pair.create(";".join(map(tree.format, roots)) + "; create table old (id int primary key)")
+    pair.source.sql(";".join(f"insert into {name} values (1), (2)" for name in (*roots, "old")))
+    pair.source.sql("create table grown_c partition of grown default; insert into grown values (3)")
+    pair.target.sql("create table grown_c (id int primary key)")
+    pair.walbeam.sync()
+    pair.source.sql("drop table dropped_a; alter table detached detach partition detached_a")
+    pair.source.sql("alter table old rename to new")
+
+    assert "2 equal (2 rows)." in pair.walbeam("verify", "whole").stdout
+    assert list(findings(pair.walbeam("verify", "dropped", expect=4).stdout)) == ["public.dropped"]
+    found = findings(pair.walbeam("verify", expect=4).stdout)
+    assert list(found) == ["public.detached", "public.dropped", "public.grown", "public.new"]
+    pair.target.each(*(lines[1].removeprefix("Run on the target: ") for lines in found.values()))
+    pair.walbeam("verify")
+    pair.assert_equal()
+
+
+def test_an_unlogged_partition_and_a_users_cast_make_no_difference(pair):
+    pair.both("""create table t (id int primary key) partition by list (id); create table kept partition of t default;
+        create unlogged table cache partition of t for values in (1, 2)""")
+    pair.source.sql("""create table c (j text, n text);
+        create function quoted(text) returns jsonb return to_jsonb($1);
+        create cast (text as jsonb) with function quoted;
+        create function never(text) returns date return date 'infinity'; create cast (text as date) with function never;
+        insert into t values (3); insert into c values ('{"a":1}', '2020-01-02')""")
+    pair.target.sql(
+        """create table c (j jsonb, n date); insert into c values ('{"a":1}', '2020-01-02');
+        insert into t values (3)"""
+    )
+    pair.publish("for table t, c with (publish_via_partition_root)")
+    pair.walbeam.sync("--no-copy-data")
+    pair.source.sql("insert into t values (1)")
+    pair.target.sql("insert into t values (2)")
+
+    assert "2 equal (2 rows)." in pair.walbeam("verify").stdout
+
+
+def test_entries_that_two_encodings_sort_differently_make_no_difference(make_pair, make_database, publisher):
+    pair = make_pair(make_database(publisher, "template template0 encoding 'LATIN1' locale 'C'"))
+    pair.create("""create extension hstore; create domain tags as hstore; create domain docs as jsonb[];
+        create type bundle as (n int, t tags, j jsonb);
+        create table t (id int primary key, h hstore, a tags[], d docs, b bundle, bs bundle[], v tsvector)""")
+    # In LATIN1 "é" is shorter than "ab", and in UTF8 it is as long and sorts after it.
+    pairs, document = "'é=>1, ab=>NULL'", """'{"é": 1, "ab": 2}'"""
+    bundle = f"row(1, {pairs}, {document})::bundle"
+    values = f"{pairs}, array[{pairs}::tags, null], array[{document}::jsonb], {bundle}, array[{bundle}], 'é:1A ab'"
+    writer = pair.source.connect(autocommit=True, client_encoding="UTF8")
+    writer.execute(f"insert into t select id, {values} from generate_series(1, 6) id; insert into t values (7)")
+    pair.walbeam.sync()
+    pair.walbeam("verify")
+
+    changes = ["h = h || 'ab=>x'", "a = a[:1]", "d = '{}'", "b.j = '{}'", "bs[1].t = ''", "v = strip(v)", "h = ''"]
+    pair.target.each(*(f"update t set {change} where id = {number}" for number, change in enumerate(changes, 1)))
+    found = findings(pair.walbeam("verify", expect=4).stdout)
+    assert found["public.t"][1:] == [f"changed (id)=({number})" for number in range(1, 8)]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "sent", "stored", "shown"),
+    [("EUC_JP", "adf0", "a2e2", r"\xad"), ("SQL_ASCII", "e9", "e8", r"\xe9"), ("WIN1252", "81", "8d", r"\x81")],
+)
+def test_equal_encodings_are_compared_by_their_bytes(
+    make_pair, make_database, publisher, target_server, encoding, sent, stored, shown
+):
+    options = f"template template0 encoding '{encoding}' locale 'C'"
+    pair = make_pair(make_database(publisher, options), make_database(target_server, options))
+    pair.create("create table t (k text primary key)")
+    for database, key in ((pair.source, sent), (pair.target, stored)):
+        database.sql(rf"insert into t values (convert_from('\x{key}', '{encoding}'))")
+    pair.walbeam.sync("--no-copy-data")
+
+    lines = findings(pair.walbeam("verify", expect=4).stdout)["public.t"][1:]
+    assert sorted(line.split()[0] for line in lines) == ["extra", "missing"]
+    assert any(line.startswith("missing") and shown in line for line in lines)

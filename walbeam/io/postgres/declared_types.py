@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from decimal import Decimal, InvalidOperation
 from typing import NamedTuple
 
 from walbeam.io.postgres.connections import Connection
@@ -21,7 +23,10 @@ _TYPE_JOINS = """
 _COLUMNS = f"""{BASE_TYPES}
     SELECT attrelid, attname, {_TYPE_FIELDS}, attnum, attnotnull OR declared.typnotnull,
         atthasdef OR attidentity <> '' OR declared.typdefault IS NOT NULL,
-        CASE WHEN atthasmissing THEN (attmissingval::text::text[])[1] END
+        CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END, (
+            SELECT pg_get_expr(adbin, 0) FROM pg_attrdef d WHERE (adrelid, adnum) = (attrelid, attnum)
+                AND attgenerated = '' AND NOT EXISTS (SELECT FROM pg_depend
+                    WHERE (classid, objid, deptype) = (d.tableoid, d.oid, 'n') AND refclassid <> 'pg_type'::regclass))
     FROM pg_attribute JOIN pg_type declared ON declared.oid = atttypid {_TYPE_JOINS}
     WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped ORDER BY attrelid, attnum"""
 _ONE_TYPE = f"{BASE_TYPES} SELECT {_TYPE_FIELDS} FROM (VALUES ($1::oid, $2::int)) a(atttypid, atttypmod) {_TYPE_JOINS}"
@@ -40,6 +45,9 @@ _WIDER = {
 # These types' input functions drop what does not fit. Those of most others raise an error.
 _ROUNDING = ("numeric", "float4", "float8", "money", "date", "time", "timetz", "timestamp", "timestamptz", "interval")
 _CUTTING = ("name", "char")
+_NUMBERS = (*_INTEGER_DIGITS, "numeric", "float4", "float8")
+_POINTS_IN_TIME = ("date", "timestamp", "timestamptz")
+_CONSTANT = re.compile(r"(?:'((?:[^']|'')*)'|([\d.]+|true|false))(?:::[\w .\"\[\](),]+)*")
 _INTERVAL_FIELDS = ("year", "month", "day", "hour", "minute", "second")
 
 
@@ -81,6 +89,11 @@ class DeclaredType(NamedTuple):
         same_kind = other.base == self.base or other.base in wider or (self.base, other.base) == ("text", "varchar")
         return same_kind and (within or self.base == "date")
 
+    def has_cast_to(self, other: DeclaredType) -> bool:
+        """Whether PostgreSQL is known to convert between the two without going through their text."""
+        kinds = (_NUMBERS, _POINTS_IN_TIME, (self.base,))
+        return self.is_array == other.is_array and any(self.base in kind and other.base in kind for kind in kinds)
+
     def is_rounded_by(self, other: DeclaredType) -> bool:
         """Whether `other` would store some value of this type as another value, with no error."""
         if other.base == "numeric" and (self.base in ("numeric", *_INTEGER_DIGITS) or other.limits[1] == math.inf):
@@ -94,11 +107,35 @@ class DeclaredColumn(NamedTuple):
     not_null: bool
     has_default: bool
     missing_value: str | None  # what the rows from before ADD COLUMN have in it, until the table is rewritten
+    default_sql: str | None  # unless it needs a sequence or a user's function
+
+    def defaults_to(self, value: str) -> bool:
+        """Whether the default is a constant that is sure to give this value, as its type prints it."""
+        found = _CONSTANT.fullmatch(self.default_sql or "")
+        if found is None:
+            return False
+        constant = (
+            found[1].replace("''", "'") if found[2] is None else {"true": "t", "false": "f"}.get(found[2], found[2])
+        )
+        with suppress(InvalidOperation):
+            if self.type.base in _NUMBERS:
+                return Decimal(constant) == Decimal(value)
+        return constant == (value.rstrip(" ") if self.type.base == "bpchar" else value)
+
+
+@contextmanager
+def in_utc(connection: Connection) -> Iterator[None]:
+    """Meanwhile, both servers print the same time alike."""
+    with connection.transaction():
+        connection.run("SET LOCAL TimeZone = 'UTC'")
+        yield
 
 
 def declared_columns(connection: Connection, oids: Iterable[int]) -> dict[int, dict[str, DeclaredColumn]]:
     columns: dict[int, dict[str, DeclaredColumn]] = defaultdict(dict)
-    for oid, name, type_fields, *facts in connection.rows(_COLUMNS, list(oids)):
+    with in_utc(connection):
+        rows = connection.rows(_COLUMNS, list(oids))
+    for oid, name, type_fields, *facts in rows:
         columns[oid][name] = DeclaredColumn(DeclaredType(*type_fields), *facts)
     return columns
 

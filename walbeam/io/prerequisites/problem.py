@@ -1,7 +1,10 @@
+"""One thing that a subscription lacks, with the way to mend it."""
+
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+import shlex
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from walbeam.errors import PrerequisiteError
@@ -15,7 +18,8 @@ class Problem(NamedTuple):
     side: Side
     cause: str  # and the way out, if SQL is not the only one
     sql: str = ""  # the fix, to be run on that side
-    fatal: bool = True  # a run is sure to fail; otherwise that depends on what it will meet
+    fatal: bool = True  # `walbeam run` is sure to fail; otherwise that depends on what it will meet
+    recurs: bool = False  # once it has stopped one transaction, it will stop the next ones too
 
     def __str__(self) -> str:
         return f"{self.cause} Run on the {self.side}: {self.sql}" if self.sql else self.cause
@@ -29,6 +33,10 @@ def require(*groups: Iterable[Problem]) -> None:
         raise PrerequisiteError("\n".join(fatal[:_SHOWN_PROBLEMS] + rest))
     if problems:
         log.info("Problems that may stop the stream later: %d. `walbeam check` lists them.", len(problems))
+
+
+def resync_command(labels: Collection[str]) -> str:
+    return f"walbeam resync {shlex.join(labels) if len(labels) <= 3 else '--all'}"
 
 
 def role_of(connection: Connection) -> str:

@@ -10,6 +10,8 @@ from walbeam.io.postgres.declared_types import DeclaredColumn
 from walbeam.io.source.table_definitions import keeps_old_rows, was_attached_with_rows
 from walbeam.io.state.table_definitions import ColumnDefinition, LeafDefinition, TableDefinition
 
+_FILLED = "the column {} was added and filled"
+
 
 class Comparison(NamedTuple):
     definition: TableDefinition  # the present one, with what must be remembered of the earlier one
@@ -34,13 +36,13 @@ def compare_definitions(
                 changes.append(f"a value of the column {column.name}'s enum was renamed")
             column = _carry_over(old, column, on_target.get(column.name))
         else:
-            column = column._replace(awaited=True)
+            column = column._replace(awaited=True, fill_is_known=_FILLED.format(column.name) not in changes)
         if taken_names.get(column.name, column.number) != column.number:
             changes.append(f"another column has taken the name {column.name}")
         if column.awaited and (stored := on_target.get(column.name)):
             column = column._replace(awaited=False)
-            if stored.missing_value != column.missing_value:
-                changes.append(f"the column {column.name} was added, with another value in old rows than on the target")
+            if column.fill_is_known and not _fills_alike(stored, column.missing_value):
+                changes.append(f"the column {column.name} was added, maybe with other values than on the target")
         columns.append(column)
     definition = now._replace(columns=columns, had_parent=before.had_parent or now.had_parent)
     return Comparison(definition, changes, all(found is not None for _, found in findings))
@@ -52,7 +54,12 @@ def with_agreed_types(
     """For a table that starts afresh. A column that has outgrown the target's is still known as widened afterwards."""
     earlier = {column.number: column for column in before.columns}
     columns = [_carry_over(earlier.get(new.number, new), new, on_target.get(new.name)) for new in now.columns]
-    return now._replace(columns=[column._replace(awaited=False) for column in columns])
+    return now._replace(
+        columns=[
+            c._replace(awaited=False, former_names=[] if c.name in on_target else c.former_names) for c in columns
+        ],
+        had_parent=before.had_parent or now.had_parent,
+    )
 
 
 def _carry_over(old: ColumnDefinition, new: ColumnDefinition, stored: DeclaredColumn | None) -> ColumnDefinition:
@@ -61,7 +68,13 @@ def _carry_over(old: ColumnDefinition, new: ColumnDefinition, stored: DeclaredCo
         missing_value=old.missing_value if old.awaited else new.missing_value,
         former_names=[name for name in dict.fromkeys([*old.former_names, old.name]) if name != new.name],
         awaited=old.awaited,
+        fill_is_known=old.fill_is_known,
     )
+
+
+def _fills_alike(stored: DeclaredColumn, value: str | None) -> bool:
+    """Rows that were on their way when the target got the column have its default instead of its missing value."""
+    return stored.missing_value == value and (value is None or stored.defaults_to(value))
 
 
 def _leaf_changes(
@@ -93,7 +106,7 @@ def _rewrites(
         previous = earlier.get(column.number)
         if previous is None and column.missing_value is None:
             # Any rewrite stores a constant default in the rows, and the catalog then forgets it.
-            yield f"the column {column.name} was added and filled", column.has_value or rewritten
+            yield _FILLED.format(column.name), column.has_value or rewritten
         elif previous and previous.type[:2] != column.type[:2]:
             yield f"the column {column.name} was rewritten as {column.type.sql}", rewritten
         elif previous:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from walbeam.io.postgres.connections import Connection, quote
-from walbeam.io.postgres.declared_types import declared_columns
+from walbeam.io.postgres.declared_types import declared_columns, in_utc
 from walbeam.io.postgres.probes import probe
 from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.table_definitions import ColumnDefinition, LeafDefinition, TableDefinition
@@ -17,7 +17,7 @@ _LEAVES = """
             SELECT inhparent, xmin::text FROM pg_inherits, above WHERE inhrelid = above.oid AND above.oid <> w.root
         ) SELECT coalesce(string_agg(link, ' '), '') FROM above),
         (SELECT coalesce(json_agg(json_build_array(attname, a.xmin::text,
-                CASE WHEN atthasmissing THEN (attmissingval::text::text[])[1] END)), '[]')
+                CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END)), '[]')
             FROM pg_attribute a WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped)
     FROM unnest($1::oid[], $2::oid[]) w(root, leaf) JOIN pg_class c ON c.oid = w.leaf
     JOIN pg_namespace n ON n.oid = c.relnamespace"""
@@ -54,7 +54,9 @@ def read_definitions(source: Connection, tables: Sequence[PublishedTable]) -> di
     ((horizon, children),) = source.rows(_CHILDREN, oids)
     declared, with_parent = declared_columns(source, oids), set(children)
     pairs = [(table.oid, leaf) for table in tables for leaf in table.leaves]
-    leaf_rows = {row[0]: row for row in source.rows(_LEAVES, [root for root, _ in pairs], [leaf for _, leaf in pairs])}
+    with in_utc(source):
+        rows = source.rows(_LEAVES, [root for root, _ in pairs], [leaf for _, leaf in pairs])
+    leaf_rows = {row[0]: row for row in rows}
     definitions = {}
     for table in tables:
         columns = {name: declared[table.oid][name] for name, _ in table.columns}

@@ -53,7 +53,7 @@ class PauseRequest:
         self._connection.close()
 
     def _await_answer(self) -> None:
-        """A run that starts later sees the request before it applies anything."""
+        """A `walbeam run` that starts later sees the request before it applies anything."""
         deadline = time.monotonic() + SILENCE_LIMIT_S
         while is_running(self._connection, self._name) and self._connection.value(
             _IS_FREE, lock_ids.PAUSE_ANSWER, lock_ids.for_name(self._name)
@@ -67,7 +67,7 @@ class PauseRequest:
 
 
 class PauseWatch:
-    """The supervisor's end."""
+    """How `walbeam run` sees a pause request, and answers that its main stream obeys."""
 
     def __init__(self, connection: Connection, name: str) -> None:
         self.answered = False

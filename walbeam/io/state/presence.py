@@ -1,4 +1,4 @@
-"""Shows on the target that a run is alive between two attempts to connect, when it holds no lease."""
+"""Shows on the target that `walbeam run` is alive between two attempts to connect, when it holds no lease."""
 
 from __future__ import annotations
 

@@ -27,6 +27,7 @@ class ColumnDefinition(NamedTuple):
     missing_value: str | None  # what the rows from before ADD COLUMN have in it, if that is known and not NULL
     former_names: list[str]
     awaited: bool = False  # it was added after the copy, and the target has not been seen to have it yet
+    fill_is_known: bool = True  # `missing_value` is what all rows got when it was added
 
     def has_outgrown(self, stored: DeclaredType, sent: DeclaredType | None = None) -> bool:
         """Whether the target's type rounds this column's values (or those of the type `sent`), and once did not."""

@@ -6,49 +6,41 @@ Values are compared as text, since every type has that, while some have no equal
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from walbeam.io.postgres.catalog import TargetColumn
 from walbeam.io.postgres.connections import Connection, literal, quote
+from walbeam.io.verify.unordered import UnorderedTypes
 
 _FIRST_USER_OID = 10000
 _INTEGERS = {"smallint", "integer", "bigint"}
 _FLOATS = {"real", "double precision"}
 _TEXTS = {"text", "character varying"}
 _WITH_ZONE, _WITHOUT_ZONE = "timestamp with time zone", ("timestamp without time zone", "date")
-_PROBE = "SELECT current_setting('server_encoding'), hashtextextended('byte order matters', 1)"
-# jsonb sorts its keys by their length in bytes, so it is taken apart where the encodings differ.
-_JSONB_LEAVES = """(
-    WITH RECURSIVE node(path, content) AS (
-        SELECT ''::text COLLATE "C", {} UNION ALL SELECT path || step, child FROM node, LATERAL (
-            SELECT to_jsonb(key)::text, value
-            FROM jsonb_each(CASE jsonb_typeof(content) WHEN 'object' THEN content END)
-            UNION ALL SELECT '[' || place || ']', value
-            FROM jsonb_array_elements(CASE jsonb_typeof(content) WHEN 'array' THEN content END)
-                WITH ORDINALITY items(value, place)) children(step, child))
-    SELECT string_agg(path || '=' || CASE jsonb_typeof(content) WHEN 'object' THEN 'object' WHEN 'array' THEN 'array'
-        ELSE content::text END, ' ' ORDER BY convert_to(path, 'UTF8')) FROM node)"""
+_PROBE = """
+    SELECT current_setting('server_encoding'), hashtextextended('byte order matters', 1), current_setting('TimeZone'),
+        ARRAY(SELECT format_type(casttarget, -1) FROM pg_cast WHERE castsource = 'text'::regtype AND oid >= 16384)"""
 
 
-@dataclass(frozen=True)
 class Dialects:
     """How the two servers differ."""
 
-    same_bytes: bool  # in encoding and byte order
-    source_zone: str
-    target_zone: str
-
-    @classmethod
-    def between(cls, source: Connection, target: Connection) -> Dialects:
-        zones = (connection.value("SELECT current_setting('TimeZone')") for connection in (source, target))
-        return cls(source.rows(_PROBE) == target.rows(_PROBE), *zones)
+    def __init__(self, source: Connection, target: Connection) -> None:
+        sides = (*source.rows(_PROBE), *target.rows(_PROBE))
+        encodings, hashes, zones, casts = zip(*sides, strict=True)
+        self.source_zone: str = zones[0]
+        self.target_zone: str = zones[1]
+        self._same_encoding = len(set(encodings)) == 1
+        self._same_hash = self._same_encoding and len(set(hashes)) == 1
+        self._hashed_encoding = encodings[0] if self._same_encoding else "UTF8"
+        self._users_casts = {type_sql for own in casts for type_sql in own}  # from text
+        self._unordered = UnorderedTypes(source), UnorderedTypes(target)
 
     def hash_sql(self, text: str, seed: int) -> str:
         """64 bits. PostgreSQL's own hash is several times faster, and hash partitions pin it across versions."""
-        if self.same_bytes:
+        if self._same_hash:
             return f"hashtextextended({text}, {seed:d})"
-        digest = f"sha256(convert_to('{seed:d}' || {text}, 'UTF8'))"
-        return f"('x' || encode(substr({digest}, 1, 8), 'hex'))::bit(64)::int8"
+        digest = f"sha256(convert_to('{seed:d}' || {text}, {literal(self._hashed_encoding)}))"
+        return f"bit_in(textout('x' || encode(substr({digest}, 1, 8), 'hex')), 0, 64)::int8"
 
     def zone_for(self, pairs: Iterable[tuple[TargetColumn, TargetColumn]]) -> str:
         """The time zone to read a table in: the one that its values were converted in on their way, if any."""
@@ -60,6 +52,8 @@ class Dialects:
     def spell(self, sent: TargetColumn, stored: TargetColumn) -> tuple[str, str]:
         """Give the expressions for a column on the publisher and on the target, whose table has the alias `t`."""
         column = quote("t", sent.name)
+        if not self._same_encoding and (in_order := self._spell_in_order(column, sent, stored)):
+            return in_order
         is_array = sent.type_sql.endswith("[]")
         if is_array != stored.type_sql.endswith("[]"):
             return self._spell(column, sent.type_sql, stored.type_sql, stored, False)
@@ -76,13 +70,33 @@ class Dialects:
         )
         return source, target
 
+    def _spell_in_order(self, column: str, sent: TargetColumn, stored: TargetColumn) -> tuple[str, str] | None:
+        """For a column whose entries the two encodings sort differently."""
+        own, theirs = self._unordered[0].find(sent.type_oid), self._unordered[1].find(stored.type_oid)
+        if theirs is None:
+            return None
+        if own and own.shape == theirs.shape:
+            return own.spell(column), theirs.spell(column)
+        if stored.type_oid < _FIRST_USER_OID:  # the publisher has that type too
+            return theirs.spell(self._read_as(column, stored.type_sql)), theirs.spell(column)
+        return None
+
+    def _read_as(self, value: str, type_sql: str) -> str:
+        """Converts a value as replication does: by its output function, and the other type's input function.
+
+        A cast from text calls the input function too, unless a user has defined one of their own.
+        """
+        text = f"(CASE num_nulls({value}) WHEN 0 THEN concat({value}) END)"
+        if type_sql not in self._users_casts:
+            return f"{text}::{type_sql}"
+        if type_sql in ("json", "jsonb"):
+            return f"{type_sql}_in(textout({text}))"
+        return f"(SELECT field FROM json_to_record(json_build_object('field', {text})) converted(field {type_sql}))"
+
     def _spell(self, value: str, sent: str, stored: str, column: TargetColumn, same_type: bool) -> tuple[str, str]:
         def read_as(name: str) -> str:
-            # As the writer does: through the output function, which a cast to text does not always use.
-            return f"(CASE num_nulls({value}) WHEN 0 THEN concat({value}) END)::{name}"
+            return self._read_as(value, name)
 
-        if stored == "jsonb" and not self.same_bytes:
-            return _JSONB_LEAVES.format(read_as("jsonb")), _JSONB_LEAVES.format(value)
         if same_type or {sent, stored} <= _INTEGERS or stored in _TEXTS or column.type_oid >= _FIRST_USER_OID:
             return value, value
         if stored == "numeric":

@@ -7,12 +7,15 @@ their key, and a few unequal buckets are split again until they are small enough
 
 from __future__ import annotations
 
+import codecs
+import tempfile
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psycopg
@@ -20,12 +23,14 @@ import psycopg
 from walbeam.io.copy.ranges import enter_snapshot, in_range
 from walbeam.io.postgres.connections import Connection, Side, connect, describe, is_transient, literal
 from walbeam.io.source.publications import PublishedTable, row_filter
+from walbeam.io.verify import inclusion
 from walbeam.options import Subscription
 
 SIDES: tuple[Side, Side] = ("publisher", "target")
 _BUCKET_BITS = 12
 _LISTED_ROWS = 20_000
 _KEY_LENGTH = 200
+_ALL_BITS = 62  # as many as a mask can have
 # Locks are given back after each query, since the stream's next TRUNCATE would wait for them.
 _SETTINGS = "SET LOCAL lock_timeout = '10s'; SET LOCAL max_parallel_workers_per_gather = 0; SAVEPOINT unlocked"
 
@@ -39,6 +44,7 @@ class Scan(NamedTuple):
     key_text: str
     pages: int  # of its largest partition
     ranges: int
+    partitions: str = "true"  # a condition that leaves out those that are not published
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class TablePair:
     key: tuple[str, ...]  # without one, the whole row serves
     zone: str
     scans: dict[Side, Scan]
+    shared_with: tuple[str, ...] = ()  # the other subscriptions that feed the target's table
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,8 @@ class Outcome:
     target_rows: int = 0
     keys: tuple[tuple[str, str], ...] = ()  # missing, extra or changed, with the key
     more_keys: bool = False
+    shared_with: tuple[str, ...] = ()  # rows that only the target has may be theirs, so none was looked for
+    sql: str = ""  # mends it on the target
 
 
 class Reader:
@@ -122,24 +131,44 @@ class Reader:
     def listing(self, pair: TablePair, bits: int, among: list[int]) -> list[tuple[int, int, str, int]]:
         """Each distinct row's two hashes, its key and its count."""
         scan = pair.scans[self._side]
-        columns = f"{scan.key_hash}, {scan.row_hash}, left({scan.key_text}, {_KEY_LENGTH}), count(*)"
-        return self._select(pair, columns, _within(scan, bits, among), f"GROUP BY 1, 2, 3 LIMIT {10 * _LISTED_ROWS}")
+        # As bytes, since the server fails on one that the connection's encoding lacks.
+        key = f"convert_to(left({scan.key_text}, {_KEY_LENGTH}), getdatabaseencoding())"
+        columns = f"{scan.key_hash}, {scan.row_hash}, {key}, count(*)"
+        rows = self._select(pair, columns, _within(scan, bits, among), f"GROUP BY 1, 2, 3 LIMIT {10 * _LISTED_ROWS}")
+        codec = _codec(self._connect().value("SELECT getdatabaseencoding()"))
+        return [(*hashes, key.decode(codec, "backslashreplace"), count) for *hashes, key, count in rows]
+
+    def row_hashes(self, pair: TablePair, buckets: int) -> Iterator[tuple[int, bytes]]:
+        """All rows' hashes, range by range, each with its bucket."""
+        scan = pair.scans[self._side]
+        columns = f"abs({scan.row_hash} % {buckets}), string_agg(int8send({scan.row_hash}), '')"
+        for number in range(scan.ranges):
+            yield from self._select(pair, columns, in_range(number, scan.ranges, scan.pages), "GROUP BY 1")
+
+    def key_buckets(self, pair: TablePair, row_hashes: list[int], bits: int) -> list[int]:
+        """The buckets of these rows' keys."""
+        scan = pair.scans[self._side]
+        condition = f"{scan.row_hash} = ANY ({literal(row_hashes)}::int8[])"
+        return [bucket for (bucket,) in self._select(pair, f"DISTINCT {_bucket(scan, bits)}", condition)]
 
     def explain(self, error: psycopg.Error) -> Failure:
         return Failure(f"the {self._side} says: {describe(error)}", is_transient(error))
 
-    def _select(self, pair: TablePair, columns: str, condition: str, ending: str = "") -> list[Any]:
+    def _connect(self) -> Connection:
         if self._connection is None:
             dsn = self._job.subscription.source if self._side == "publisher" else self._job.subscription.target
             self._connection = connect(dsn, self._side, "verify", stop=self._stop)
             self._connection.prepare_threshold = None
             enter_snapshot(self._connection, self._job.snapshots[self._side])
             self._connection.run(_SETTINGS)
-        connection = self._connection
+        return self._connection
+
+    def _select(self, pair: TablePair, columns: str, condition: str, ending: str = "") -> list[Any]:
+        connection, scan = self._connect(), pair.scans[self._side]
         try:
             if self._side == "publisher":
                 condition += f" AND {row_filter(connection, pair.table)}"
-            query = f"SELECT {columns} FROM {pair.scans[self._side].relation} t WHERE {condition} {ending}"
+            query = f"SELECT {columns} FROM {scan.relation} t WHERE {scan.partitions} AND {condition} {ending}"
             cursor = connection.execute(f"SET LOCAL TimeZone = {literal(pair.zone)}; {query}; ROLLBACK TO unlocked")
         except psycopg.Error:
             if not connection.closed:
@@ -147,6 +176,14 @@ class Reader:
             raise
         cursor.nextset()
         return cursor.fetchall()
+
+
+def _codec(encoding: str) -> str:
+    """Python's name for a server encoding. SQL_ASCII most often holds UTF-8."""
+    try:
+        return codecs.lookup(encoding.replace("WIN", "cp").replace("KOI8", "koi8_")).name
+    except LookupError:
+        return "utf-8"
 
 
 def _bucket(scan: Scan, bits: int) -> str:
@@ -173,13 +210,40 @@ def judge(job: CompareJob, number: int, digests: list[Digest], readers: dict[Sid
         (sum(d.rows for d in digests if d.side == side), sum(d.total for d in digests if d.side == side))
         for side in SIDES
     )
+    equal = Outcome(label, source_rows=source_rows, target_rows=target_rows, shared_with=pair.shared_with)
     if (source_rows, source_total) == (target_rows, target_total):
-        return Outcome(label, source_rows=source_rows, target_rows=target_rows)
+        return equal
+    rows = max(source_rows, target_rows)
     try:
-        keys, more = _narrow(pair, max(source_rows, target_rows), job.max_keys, readers)
+        if not pair.shared_with:
+            keys, more = _narrow(pair, rows, job.max_keys, readers)
+        elif lacking := _lacking_rows(pair, rows, job.max_keys + 1, readers):
+            keys, more = _keys_of(pair, lacking[: job.max_keys], readers), len(lacking) > job.max_keys > 0
+        else:
+            return equal
     except psycopg.Error as error:
-        return Outcome(label, True, f"its keys could not be listed: {describe(error)}", is_transient(error))
-    return Outcome(label, True, "", False, source_rows, target_rows, tuple(keys), more)
+        cause = f"its keys could not be listed: {describe(error)}"
+        return Outcome(label, not pair.shared_with, cause, is_transient(error))
+    named = f"({', '.join(pair.key)})=" if pair.key else ""
+    return replace(equal, differs=True, keys=tuple((kind, named + key) for kind, key in keys), more_keys=more)
+
+
+def _lacking_rows(pair: TablePair, rows: int, limit: int, readers: dict[Side, Reader]) -> list[int]:
+    buckets = inclusion.count_buckets(rows)
+    with tempfile.TemporaryDirectory(prefix="walbeam-verify-") as folder, ThreadPoolExecutor(len(SIDES)) as pool:
+
+        def fetch(side: Side) -> None:
+            inclusion.store_hashes(Path(folder), side, readers[side].row_hashes(pair, buckets))
+
+        list(pool.map(fetch, SIDES))
+        return inclusion.lacking_hashes(Path(folder), buckets, limit)
+
+
+def _keys_of(pair: TablePair, row_hashes: list[int], readers: dict[Side, Reader]) -> list[tuple[str, str]]:
+    if not row_hashes:
+        return []
+    among = readers["publisher"].key_buckets(pair, row_hashes, _ALL_BITS)
+    return _unequal_keys(*(readers[side].listing(pair, _ALL_BITS, among) for side in SIDES))
 
 
 def _narrow(pair: TablePair, rows: int, limit: int, readers: dict[Side, Reader]) -> tuple[list[tuple[str, str]], bool]:
@@ -200,20 +264,22 @@ def _narrow(pair: TablePair, rows: int, limit: int, readers: dict[Side, Reader])
             if rows == before:  # duplicates, which no bucket can part
                 break
         keys = _unequal_keys(*on_both(Reader.listing))
-    named = f"({', '.join(pair.key)})=" if pair.key else ""
-    return [(kind, named + key) for kind, key in keys[:limit]], more or len(keys) > limit
+    return keys[:limit], more or len(keys) > limit
 
 
 def _unequal_keys(*listings: list[tuple[int, int, str, int]]) -> list[tuple[str, str]]:
-    surplus: dict[tuple[int, str], Counter[int]] = defaultdict(Counter)
+    surplus: dict[int, Counter[int]] = defaultdict(Counter)
+    texts: dict[int, str] = {}
     for sign, listing in zip((1, -1), listings, strict=True):
         for key_hash, row_hash, key, count in listing:
-            surplus[key_hash, key][row_hash] += sign * count
+            surplus[key_hash][row_hash] += sign * count
+            texts.setdefault(key_hash, key)
     found = []
-    for (_, key), counts in surplus.items():
+    for key_hash, counts in surplus.items():
+        key = texts[key_hash]
         lacking, spare = (+counts).total(), (-counts).total()
         if lacking or spare:
             kind = "changed" if lacking and spare else "missing" if lacking else "extra"
             times = f", {lacking + spare:,} times" if kind != "changed" and lacking + spare > 1 else ""
-            found.append((kind, key + "..." * (len(key) == _KEY_LENGTH) + times))
+            found.append((kind, key + "..." * (len(key) >= _KEY_LENGTH) + times))
     return sorted(found, key=lambda entry: (len(entry[1]), entry[1]))  # numbers come out in their order

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import shlex
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 from walbeam.io.postgres.catalog import TableName
@@ -23,7 +24,13 @@ from walbeam.io.source.table_definitions import read_definitions
 from walbeam.io.state.shared_tables import other_subscriptions
 from walbeam.io.state.store import Store, StoredTable, TableState
 from walbeam.io.state.stored_settings import StoredSettings
-from walbeam.io.state.table_definitions import StoredDefinition, TableDefinition, load_definitions, save_definitions
+from walbeam.io.state.table_definitions import (
+    ColumnDefinition,
+    StoredDefinition,
+    TableDefinition,
+    load_definitions,
+    save_definitions,
+)
 from walbeam.io.verify.layout import LayoutDifference, layout_differences
 
 _SHOWN_CHANGES = 3
@@ -35,14 +42,23 @@ class Drift(NamedTuple):
     unsent: dict[str, str]  # changes that only a new copy or an equal `verify` settles
     unfollowed: dict[str, str]  # changes of columns that the target has yet to make
     layout: list[LayoutDifference]
+    definitions: dict[int, TableDefinition]  # of the copied tables as they are now, by the publisher's OID
     updates: dict[int, StoredDefinition]  # the stored definitions that are out of date, as they should be now
 
+    def to_follow(self) -> dict[str, str]:
+        """The changes that SQL on the target settles."""
+        layout = [(str(each.table), f"{each.sentence} Run on the target: {each.sql}") for each in self.layout]
+        return merge_texts(layout, self.unfollowed.items())
+
     def by_table(self) -> dict[str, str]:
-        mendable = [(each.label, f"{_sentence(each.cause)} Run on the target: {each.sql}") for each in self.layout]
-        texts = defaultdict(list)
-        for label, text in (*mendable, *self.unfollowed.items(), *self.unsent.items()):
-            texts[label].append(text)
-        return {label: " ".join(dict.fromkeys(texts[label])) for label in sorted(texts)}
+        return merge_texts(self.to_follow().items(), self.unsent.items())
+
+
+def merge_texts(*labelled_texts: Iterable[tuple[str, str]]) -> dict[str, str]:
+    texts = defaultdict(list)
+    for label, text in chain(*labelled_texts):
+        texts[label].append(text)
+    return {label: " ".join(dict.fromkeys(texts[label])) for label in sorted(texts)}
 
 
 def drifted_tables(source: Connection, store: Store) -> dict[str, str]:
@@ -52,43 +68,50 @@ def drifted_tables(source: Connection, store: Store) -> dict[str, str]:
 
 def find_drift(source: Connection, store: Store) -> Drift:
     # Loaded first: a definition that is stored later is newer than the publisher's snapshot below.
-    stored, rows = load_definitions(store), store.tables()
-    settled = [row for row in rows if row.published and row.state != TableState.INIT and not row.resync]
+    stored, settled = load_definitions(store), _settled_tables(store)
     on_target = _target_columns(store, settled)
-    changes, unfollowed, updates = {}, {}, {}
+    changes, unfollowed, definitions, updates = {}, {}, {}, {}
     with _snapshot(source):
         present = _present_definitions(source, store, {row.source_oid for row in settled})
-        layout = layout_differences(source, store, rows, stored)
+        layout = layout_differences(source, store, stored)
         for row in (row for row in settled if row.source_oid in present):
             oid = row.source_oid
             before = stored.get(oid) or StoredDefinition(present[oid], [])
             now, new_changes, certain = compare_definitions(source, before.definition, present[oid], on_target[oid])
+            definitions[oid] = now
             changes[oid] = list(dict.fromkeys([*before.changes, *new_changes, *_doubled_columns(now, on_target[oid])]))
             if on_target[oid] and (lacking := list(_unfollowed_columns(now, on_target[oid]))):
-                unfollowed[row.label] = f"{_sentence(_some(lacking))} `walbeam check` gives the SQL for the target."
+                unfollowed[row.label] = f"On the publisher, {_some(lacking)}. `walbeam check` gives the target's SQL."
             is_same = now._replace(horizon=before.definition.horizon) == before.definition
             if certain and not (oid in stored and is_same and changes[oid] == before.changes):
                 updates[oid] = StoredDefinition(now, changes[oid], before.revision)
-    return Drift(_explain(store, settled, changes), unfollowed, layout, updates)
+    return Drift(_explain(store, settled, changes), unfollowed, layout, definitions, updates)
 
 
 def recorded_drift(store: Store) -> dict[str, str]:
     """Like `drifted_tables`, without the publisher: the unsent changes that `walbeam run` has seen."""
     changes = {oid: stored.changes for oid, stored in load_definitions(store, changed_only=True).items()}
-    settled = [row for row in store.tables() if row.published and row.state != TableState.INIT and not row.resync]
-    return _explain(store, settled, changes)
+    return _explain(store, _settled_tables(store), changes) if changes else {}
 
 
-def start_afresh(source: Connection, store: Store, oids: Collection[int]) -> None:
-    """Note that the target's rows of these tables are, or are about to be, those that `source` sees."""
+def start_afresh(source: Connection, store: Store, oids: Collection[int], verified: bool = False) -> None:
+    """Note that the target's rows of these tables are those that `source` sees: `verified`, or about to be copied."""
     rows = [row for row in store.tables() if row.source_oid in oids]
     with _snapshot(source):
         present = _present_definitions(source, store, oids)
+    fresh = {oid: StoredDefinition(now, []) for oid, now in present.items()}
     if stored := load_definitions(store, oids):
         on_target = _target_columns(store, rows)
         for oid in stored.keys() & present.keys() & on_target.keys():
-            present[oid] = with_agreed_types(stored[oid].definition, present[oid], on_target[oid])
-    save_definitions(store, {oid: StoredDefinition(now, []) for oid, now in present.items()}, overwrite=True)
+            now = with_agreed_types(stored[oid].definition, present[oid], on_target[oid])
+            rounded = [] if verified else [c.name for c in now.columns if _is_outgrown(c, on_target[oid])]
+            fresh[oid] = StoredDefinition(now, [f"the column {name} was widened before the copy" for name in rounded])
+    save_definitions(store, fresh, overwrite=True)
+
+
+def _settled_tables(store: Store) -> list[StoredTable]:
+    """Those that are not about to be copied."""
+    return [row for row in store.tables() if row.published and row.state != TableState.INIT and not row.resync]
 
 
 @contextmanager
@@ -120,10 +143,14 @@ def _target_columns(store: Store, rows: list[StoredTable]) -> dict[int, dict[str
     return {oid: columns[target_oid] for oid, target_oid in target_oids.items()}
 
 
+def _is_outgrown(column: ColumnDefinition, on_target: Mapping[str, DeclaredColumn]) -> bool:
+    return column.name in on_target and column.has_outgrown(on_target[column.name].type)
+
+
 def _unfollowed_columns(definition: TableDefinition, on_target: Mapping[str, DeclaredColumn]) -> Iterator[str]:
     for column in definition.columns:
-        if stored := on_target.get(column.name):
-            if column.has_outgrown(stored.type):
+        if column.name in on_target:
+            if _is_outgrown(column, on_target):
                 yield f"the column {column.name} was widened to {column.type.sql}"
         elif column.awaited:
             yield f"the column {column.name} was added"
@@ -158,7 +185,3 @@ def _explain(store: Store, rows: list[StoredTable], changes: Mapping[int, list[s
 def _some(changes: list[str]) -> str:
     more = len(changes) - _SHOWN_CHANGES
     return " and ".join(changes[:_SHOWN_CHANGES]) + f" (and {more} more changes)" * (more > 0)
-
-
-def _sentence(clause: str) -> str:
-    return f"On the publisher, {clause}."

@@ -8,9 +8,11 @@ from dataclasses import replace
 
 from walbeam.io.copy.ranges import count_ranges, measure
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables
-from walbeam.io.postgres.connections import Connection
+from walbeam.io.postgres.connections import Connection, literal
 from walbeam.io.source.publications import PublishedTable
-from walbeam.io.state.store import StoredTable, TableState
+from walbeam.io.state.shared_tables import other_subscriptions
+from walbeam.io.state.store import Store, StoredTable, TableState
+from walbeam.io.state.stored_settings import StoredSettings
 from walbeam.io.verify.canonical import Dialects, row_text
 from walbeam.io.verify.compare import SIDES, Outcome, Scan, TablePair
 
@@ -20,6 +22,11 @@ _SHAPES = """
         ARRAY(SELECT (attname, atttypid) FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 ORDER BY attnum),
         ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = c.oid AND c.relkind = 'p' ORDER BY 1))
     FROM pg_class c WHERE c.oid = ANY ($1::oid[])"""
+
+_NAMES = """
+    SELECT c.oid, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE c.oid = ANY ($1::oid[])"""
+_UNPUBLISHABLE = f"{_NAMES} AND (relkind = 'f' OR (relkind = 'r' AND relpersistence <> 'p'))"
 
 
 def why_not_ready(table: PublishedTable, row: StoredTable | None) -> str | None:
@@ -35,12 +42,13 @@ def why_not_ready(table: PublishedTable, row: StoredTable | None) -> str | None:
 
 
 class TablePairs:
-    """Both connections are in their snapshots. `names` has the target's name for each table."""
+    """`source` and the store's connection are in their snapshots. `names` has the target's name for each table."""
 
-    def __init__(self, source: Connection, target: Connection, names: Mapping[PublishedTable, TableName]) -> None:
+    def __init__(self, source: Connection, store: Store, names: Mapping[PublishedTable, TableName]) -> None:
+        target = store.connection
         self.pairs: list[TablePair] = []
         self.misfits: list[Outcome] = []
-        self._dialects = Dialects.between(source, target)
+        self._dialects = Dialects(source, target)
         self._seed = secrets.randbits(31)  # so that no collision can hide a difference twice
         sent = describe_tables(source, [TableName(table.schema, table.name) for table in names])
         stored = describe_tables(target, list(names.values()))
@@ -59,6 +67,8 @@ class TablePairs:
             for side, connection in enumerate((source, target))
         ]
         self._shapes = [self._read_shapes(connection, side) for side, connection in enumerate((source, target))]
+        self._shared = other_subscriptions(store, names.values())
+        self._unpublished = self._find_unpublished(source, store)
         self.pairs = [self._pair(table, both) for table, both in self._sides.items()]
 
     def altered(self, *present: Connection) -> set[str]:
@@ -73,6 +83,16 @@ class TablePairs:
             }
         return labels
 
+    def _find_unpublished(self, source: Connection, store: Store) -> tuple[set[int], set[int]]:
+        """On each side, the OIDs of the partitions whose rows are not sent: unlogged and foreign ones."""
+        members = [oid for sent, _ in self._sides.values() if sent.partitioned for oid in sent.family]
+        unsent = {oid: TableName(*name) for oid, *name in source.rows(_UNPUBLISHABLE, members)}
+        if not unsent:
+            return set(), set()
+        names = set(map(StoredSettings.load(store.subscription().settings).rename, unsent.values()))
+        members = [oid for _, stored in self._sides.values() for oid in stored.family]
+        return set(unsent), {oid for oid, *name in store.connection.rows(_NAMES, members) if TableName(*name) in names}
+
     def _read_shapes(self, connection: Connection, side: int) -> dict[int, str]:
         return dict(connection.rows(_SHAPES, [oid for both in self._sides.values() for oid in both[side].family]))
 
@@ -85,8 +105,13 @@ class TablePairs:
             row, key_text = (row_text(spelled[name][side] for name in names) for names in (columns, key or columns))
             row_hash, key_hash = (self._dialects.hash_sql(text, self._seed) for text in (row, key_text))
             pages = [self._sizes[side][oid][0] for oid in described.family]
-            scans[SIDES[side]] = Scan(described.only_sql, row_hash, key_hash, key_text, max(pages), count_ranges(pages))
-        return TablePair(table, key, self._dialects.zone_for(columns.values()), scans)
+            left_out = sorted(self._unpublished[side].intersection(described.family))
+            partitions = f"t.tableoid <> ALL ({literal(left_out)}::oid[])" if left_out else "true"
+            scans[SIDES[side]] = Scan(
+                described.only_sql, row_hash, key_hash, key_text, max(pages), count_ranges(pages), partitions
+            )
+        shared_with = tuple(self._shared.get(both[1].name, ()))
+        return TablePair(table, key, self._dialects.zone_for(columns.values()), scans, shared_with)
 
 
 def _key(tables: Iterable[TargetTable], published: set[str]) -> tuple[str, ...]:

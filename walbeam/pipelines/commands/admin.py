@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
+from operator import attrgetter
 
 from walbeam.errors import PrerequisiteError
+from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, UnreachableError, connect, literal
 from walbeam.io.source import slots
 from walbeam.io.source.publications import find_publications, published_tables
@@ -15,7 +17,7 @@ from walbeam.io.state.lease import Lease, drop_origins
 from walbeam.io.state.store import BEHIND, Store, StoredSubscription, StoredTable, sync_slot_name
 from walbeam.options import Subscription, parse_streaming, split_list, unquote
 from walbeam.pipelines.run.subscribe import check_publisher
-from walbeam.pipelines.sync.membership import Successors, some_of
+from walbeam.pipelines.sync.membership import Successors, resync_refusals, some_of
 from walbeam.protocol.lsn import format_lsn
 
 log = logging.getLogger(__name__)
@@ -51,20 +53,24 @@ def skip(subscription: Subscription, lsn: int) -> None:
         store.update(skip_lsn=lsn)
 
 
-def find_table(tables: Sequence[StoredTable], name: str) -> StoredTable:
+def find_name(tables: Collection[TableName], name: str) -> TableName:
     """The schema may be left out and letter case may differ, as long as only one table fits."""
     parts = [unquote(part) for part in split_list([name], ".")]
     for fold in (str, str.lower):
         wanted = {fold(name.strip()), fold(".".join(parts))}
-        for spelling in ("label", "table_name"):
-            found = [row for row in tables if fold(getattr(row, spelling)) in wanted]
-            if len({row.label for row in found}) > 1:
-                raise PrerequisiteError(
-                    f"{name!r} could mean {' or '.join(row.label for row in found)}. Name one exactly."
-                )
+        for spelling in (str, attrgetter("name")):
+            found = sorted({table for table in tables if fold(spelling(table)) in wanted})
+            if len(found) > 1:
+                raise PrerequisiteError(f"{name!r} could mean {' or '.join(map(str, found))}. Name one exactly.")
             if found:
-                return max(found, key=lambda row: row.published)  # one that has left may have had the same name
+                return found[0]
     raise PrerequisiteError(f"The subscription has no table {name.strip()}. `walbeam status` lists its tables.")
+
+
+def find_table(tables: Sequence[StoredTable], name: str) -> StoredTable:
+    # One that has left may have had the same name, so the published ones come last.
+    by_name = {TableName(row.schema_name, row.table_name): row for row in sorted(tables, key=attrgetter("published"))}
+    return by_name[find_name(by_name, name)]
 
 
 def resync(subscription: Subscription, names: Sequence[str] | None) -> list[str]:
@@ -81,6 +87,8 @@ def resync(subscription: Subscription, names: Sequence[str] | None) -> list[str]
                 label = next(iter(gone.values())).label
                 raise PrerequisiteError(f"{label} is no longer published, so there is nothing to copy it from.")
             chosen = [row for row in chosen if row.source_oid not in gone]
+        if refusals := resync_refusals(store, chosen):
+            raise PrerequisiteError(next(iter(refusals.values())))
         store.update_tables((row.source_oid for row in chosen), resync=True)
         return [row.label for row in chosen]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -13,13 +14,19 @@ from walbeam.io import prerequisites
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Side, connect, describe, literal
 from walbeam.io.prerequisites import Problem
 from walbeam.io.source import slots
-from walbeam.io.source.publications import find_publications, published_tables
+from walbeam.io.source.publications import PublishedTable, find_publications, published_tables
 from walbeam.io.state.lease import is_running
+from walbeam.io.state.pause_request import POLL_S, PauseRequest
 from walbeam.io.state.store import Store, StoredSubscription
 from walbeam.io.state.stored_settings import StoredSettings
-from walbeam.options import RunOptions, Subscription
+from walbeam.io.verify.drift import find_drift
+from walbeam.options import RunOptions, Subscription, unquote
+from walbeam.pipelines.follow.advice import subscribed_table_problems
 from walbeam.pipelines.run.subscribe import check_publisher
+from walbeam.pipelines.sync.membership import describe_gaps
 from walbeam.protocol.lsn import END_OF_LOG
+
+_RETRY_PATIENCE_S = 5.0
 
 
 def find_problems(subscription: Subscription, options: RunOptions) -> list[Problem]:
@@ -38,6 +45,7 @@ class _Inspection:
         self._options = options
         self._stored: StoredSubscription | None = None
         self._position = 0
+        self._has_own_publisher = True  # otherwise the stored OIDs mean nothing there
         self._running = False  # then the slot may pass the position that was read
 
     def run(self, resources: ExitStack) -> None:
@@ -94,7 +102,9 @@ class _Inspection:
             closing(connect(self._subscription.source, "publisher", "check", replication=True)) as replication,
         ):
             if self._stored and self._position:
+                self._has_own_publisher = False
                 check_publisher(replication, self._stored)
+                self._has_own_publisher = True
                 slots.check_slot(source, name, END_OF_LOG if self._running else self._position)
 
     def _inspect_tables(self, source: Connection, target: Connection | None) -> None:
@@ -103,10 +113,44 @@ class _Inspection:
         if not wanted and target:
             self.problems.append(Problem("publisher", "No publication is named. Give --publication."))
         publications = []
+        existing = {name.lower() for (name,) in source.rows("SELECT pubname FROM pg_publication")}
         for name in wanted or ():
             with self._step("publisher"):
-                publications += find_publications(source, [name])
+                if unquote(name).lower() in existing:
+                    publications += find_publications(source, [name])
+                else:
+                    self.problems += prerequisites.missing_publication_problems(source, unquote(name))
         rename = StoredSettings.load(stored.settings if stored else {}).rename
         with self._step("publisher"):
             tables = published_tables(source, publications)
-            self.problems += prerequisites.table_problems(target, tables, self._options, rename, source, publications)
+            if stored and target and self._has_own_publisher and existing >= set(map(str.lower, stored.publications)):
+                self._inspect_subscribed_tables(source, Store(target, stored.name), tables, publications)
+            else:
+                self.problems += prerequisites.table_problems(
+                    target, tables, self._options, rename, source, publications
+                )
+
+    def _inspect_subscribed_tables(
+        self, source: Connection, store: Store, tables: list[PublishedTable], publications: list[str]
+    ) -> None:
+        stored, drift = store.subscription(), find_drift(source, store)
+        rename = StoredSettings.load(stored.settings).rename
+        self.problems += subscribed_table_problems(source, store, self._options, tables, publications, drift)
+        # These come last, since the SQL above knows the target's tables by their present names.
+        self.problems += [Problem("target", each.sentence, each.sql, fatal=False) for each in drift.layout]
+        self.problems += [Problem("target", f"{label}: {text}", fatal=False) for label, text in drift.unsent.items()]
+        if gaps := describe_gaps(store, published_tables(source, stored.publications), rename):
+            self.problems.append(Problem("target", gaps))
+        if self._running and not self.problems and (refusal := self._lasting_refusal(store)):
+            self.problems.append(Problem("target", " ".join(refusal.splitlines())))
+
+    def _lasting_refusal(self, store: Store) -> str | None:
+        """Why the running stream is stuck, if it is. The cause may just have been mended, so it tries once more."""
+        before = now = store.subscription()
+        if before.refused_lsn:
+            PauseRequest(self._subscription, END_OF_LOG).close()  # ends the stream's pause between two tries
+        deadline = time.monotonic() + _RETRY_PATIENCE_S
+        while now.refused_lsn and now.last_error_at == before.last_error_at and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+            now = store.subscription()
+        return now.last_error if now.refused_lsn else None

@@ -40,9 +40,10 @@ _SLOT_WAIT = """
 _TELL_AFTER_S = 2.0
 _LONGEST_PAUSE_S = 5.0
 _LONGEST_POLL_S = 0.25
-_ANY_READY = """
-    SELECT FROM walbeam.tables WHERE subscription = $1 AND source_oid = ANY ($2::oid[]) AND state = $3 AND NOT resync
-    LIMIT 1"""
+
+
+def _ready_oids(store: Store) -> set[int]:
+    return {row.source_oid for row in store.tables() if row.state == TableState.READY and not row.resync}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class SnapshotMatcher:
                 self._catch_up(source, lsn)
                 position = self._enter_target(target)
             # A prepared transaction commits just before the position that says so is stored.
-            between = target.rows("SELECT FROM walbeam.prepared WHERE subscription = $1", subscription.name)
+            between = Store(target, subscription.name).marked_xids()
             if position > lsn or (between and position == lsn):
                 raise TransientError(f"The target moved past {format_lsn(lsn)} before it could be looked at.")
             export = "SELECT pg_export_snapshot()"
@@ -132,7 +133,7 @@ class SnapshotMatcher:
     def _await_run(self, watch: RunWatch, pause: PauseRequest, oids: Collection[int]) -> None:
         store, goal, started = self.store, f"reach {format_lsn(pause.lsn)}", time.monotonic()
         while store.position() < pause.lsn and watch.is_up(goal):
-            if not store.connection.rows(_ANY_READY, store.name, list(oids), str(TableState.READY)):
+            if _ready_oids(store).isdisjoint(oids):
                 return  # there is nothing to compare, and the main stream may not even have started
             pause.renew()
             time.sleep(min(POLL_S + (time.monotonic() - started) / 20, _LONGEST_POLL_S))
@@ -142,7 +143,7 @@ class SnapshotMatcher:
         return Store(target, self.subscription.name).position()
 
     def _is_behind(self, seen: Store, position: int, lsn: int, oids: Collection[int]) -> bool:
-        ready = {row.source_oid for row in seen.tables() if row.state == TableState.READY and not row.resync}
+        ready = _ready_oids(seen)
         if ready.isdisjoint(oids):
             return False
         with closing(PendingChanges(self.subscription, seen.subscription())) as pending:

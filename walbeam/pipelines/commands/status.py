@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from walbeam.io.state.store import (
     TableState,
     sync_slot_name,
 )
+from walbeam.io.verify.drift import drifted_tables, merge_texts, recorded_drift
 from walbeam.options import Conflict, Subscription
 from walbeam.protocol.lsn import format_lsn
 
@@ -64,6 +65,7 @@ class Status:
     tables: dict[str, str]
     copies: dict[str, dict[str, int]]
     table_errors: dict[str, str]
+    drifted_tables: dict[str, str]
     deferred: list[str]
     deferred_errors: dict[str, str]
     writers: list[dict[str, object]]
@@ -105,6 +107,7 @@ def read_status(subscription: Subscription) -> Status:
         running = is_running(target, stored.name)
         idle_state = State.RETRYING if is_waiting(target, stored.name) else State.STOPPED
         tables = [row for row in store.tables() if row.published]
+        drifted = _read_drift(None if running or publisher.error else subscription.source, store)
         counters, steps = store.counters(), store.deferred_steps()
         progress = store.progress() or Progress(stored.name, stored.name, 0, 0, None, 0, 0)  # the slot is being made
     activity = stored.activity if running else {}  # a crash leaves its last report behind
@@ -132,6 +135,7 @@ def read_status(subscription: Subscription) -> Status:
             if row.state == TableState.COPYING and running
         },
         table_errors={row.label: row.error for row in tables if row.error},
+        drifted_tables=drifted,
         deferred=[step.label for step in steps],
         deferred_errors={step.label: step.error for step in steps if step.error},
         writers=activity.get("writers", []),
@@ -167,6 +171,17 @@ def _lag_seconds(lag_bytes: int | None, progress: Progress, activity: dict[str, 
         return 0.0
     moment = max(activity.get("complete_at") or 0, progress.commit_time.timestamp() if progress.commit_time else 0)
     return round(max(0.0, time.time() - moment), 1) if moment else None
+
+
+def _read_drift(dsn: str | None, store: Store) -> dict[str, str]:
+    """Without the publisher, it is what `walbeam run` has seen last."""
+    if dsn:
+        with (
+            suppress(WalbeamError, psycopg.Error),
+            closing(connect(dsn, "publisher", "status", patience_s=_PATIENCE_S)) as source,
+        ):
+            return drifted_tables(source, store)
+    return merge_texts(store.subscription().activity.get("to_follow", {}).items(), recorded_drift(store).items())
 
 
 def _read_publisher(dsn: str, stored: StoredSubscription) -> _Publisher:

@@ -104,6 +104,7 @@ class Activity:
             "spill_bytes": sum(spill.files_matching(f"{self._context.spill_folder}/").values()) if open_streams else 0,
             "waits": waits,
             "failing": is_failing,
+            "to_follow": self._drift.to_follow,
             "copied_rows_per_second": round(self._bar.tasks[0].speed or 0) if self._bar else 0,
             **self._pace.measure(),
         }
@@ -114,7 +115,7 @@ class Activity:
 
     def close(self) -> None:
         self._show_copies([])
-        self._context.store.update(activity={"complete_at": self._pace.complete_at})
+        self._context.store.update(activity={"complete_at": self._pace.complete_at, "to_follow": self._drift.to_follow})
 
     def _show_copies(self, unsettled: list[StoredTable]) -> None:
         copying = {row.source_oid: row for row in unsettled if row.state == TableState.COPYING}

@@ -20,6 +20,7 @@ class DriftWatch:
     """Belongs to the supervising thread."""
 
     def __init__(self, context: Context) -> None:
+        self.to_follow: dict[str, str] = {}  # for `status`, which finds the other changes in the stored definitions
         self._context = context
         self._drifted: dict[str, str] = {}
         self._stamp: object = None
@@ -42,5 +43,5 @@ class DriftWatch:
             for label, text in drifted.items():
                 if text != self._drifted.get(label):
                     log.warning("%s may differ on the target. %s", label, text)
-            self._stamp, self._drifted = stamp, drifted
+            self._stamp, self._drifted, self.to_follow = stamp, drifted, drift.to_follow()
         self._look_at = time.monotonic() + max(_INTERVAL_S, _REST_FACTOR * (time.monotonic() - started))

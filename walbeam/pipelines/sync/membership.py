@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import logging
-import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.catalog import TableName, describe_tables
 from walbeam.io.postgres.connections import Connection
+from walbeam.io.prerequisites.problem import resync_command
 from walbeam.io.source.publications import PublishedTable
+from walbeam.io.state.shared_tables import other_subscriptions
 from walbeam.io.state.store import UNCOPIED, Store, StoredTable, TableState
+from walbeam.io.state.stored_settings import StoredSettings
+
+__all__ = ["Successors", "describe_gaps", "new_row", "reconcile", "resync_command", "resync_refusals", "some_of"]
 
 log = logging.getLogger(__name__)
 
@@ -72,56 +76,102 @@ def some_of(labels: list[str]) -> str:
     return ", ".join(labels[:5]) + ", ..." * (len(labels) > 5)
 
 
-def resync_command(labels: Collection[str]) -> str:
-    return f"walbeam resync {shlex.join(labels) if len(labels) <= 3 else '--all'}"
+def resync_refusals(store: Store, rows: list[StoredTable]) -> dict[int, str]:
+    """By the publisher's OID, why these tables must not be emptied: other subscriptions have rows in them."""
+    rename = StoredSettings.load(store.subscription().settings).rename
+    names = {row.source_oid: rename(TableName(row.schema_name, row.table_name)) for row in rows}
+    shared = other_subscriptions(store, names.values())
+    return {
+        oid: f"The target's table {name} is also fed by the subscription {', '.join(shared[name])}, whose rows a "
+        "resync would delete. Correct the rows that `walbeam verify` names. Or start this subscription over: "
+        "`walbeam drop`, delete its rows on the target, and `walbeam run`."
+        for oid, name in names.items()
+        if name in shared
+    }
+
+
+def _cancel_unsafe_resyncs(store: Store) -> None:
+    """Another subscription may have begun to feed a table since its resync was asked for."""
+    asked = [row for row in store.tables() if row.resync and row.state != TableState.INIT]
+    for oid, refusal in resync_refusals(store, asked).items():
+        log.error("A resync is cancelled. %s", refusal)
+        store.update_tables([oid], resync=False)
+
+
+class _Survey:
+    """How the stored tables stand to the published ones."""
+
+    def __init__(self, store: Store, published: list[PublishedTable], rename: Callable[[TableName], TableName]) -> None:
+        self.by_oid = {table.oid: table for table in published}
+        self.stored = store.tables()
+        known = {row.source_oid for row in self.stored}
+        self.successors = Successors(table for table in published if table.oid not in known)
+        pairs = [(row, self.by_oid[row.source_oid]) for row in self.stored if row.source_oid in self.by_oid]
+        self.followed, self.unclear = _judge_renamings(store.connection, pairs, rename)
+
+    def gap(self, row: StoredTable, switching: bool) -> str | None:
+        """Why the target's table may lack changes. One that is yet to be copied cannot."""
+        if row.resync or row.state == TableState.INIT:
+            return None
+        if heirs := self.successors.of(row):
+            if heirs[0].label == row.label:
+                return "has been dropped or renamed on the publisher, and created again"
+            return f"is now published through {heirs[0].label}, whose copy would repeat its rows"
+        if (table := self.by_oid.get(row.source_oid)) is None:
+            return None
+        if row.state not in UNCOPIED and (gap := table.gap_since(row, switching)):
+            return gap
+        if table.oid in self.unclear:
+            return f"has been renamed to {table.label}, and the target has a table of either name"
+        return None
+
+    def describe_gaps(self, switching: bool) -> str | None:
+        gaps = {row.label: gap for row in self.stored if (gap := self.gap(row, switching))}
+        if not gaps:
+            return None
+        causes = " ".join(f"The table {label} {gap}." for label, gap in list(gaps.items())[:3])
+        return f"{causes} The target may lack changes. To empty and copy again, run: {resync_command(gaps)}"
+
+
+def describe_gaps(
+    store: Store, published: list[PublishedTable], rename: Callable[[TableName], TableName]
+) -> str | None:
+    """The error that `reconcile` would raise, if any."""
+    return _Survey(store, published, rename).describe_gaps(switching=False)
 
 
 def reconcile(
     store: Store, published: list[PublishedTable], rename: Callable[[TableName], TableName], switching: bool = False
 ) -> bool:
     """Tell whether a table's name has changed. `switching` says that the list of publications just has."""
-    by_oid = {table.oid: table for table in published}
-    stored = store.tables()
-    known = {row.source_oid for row in stored}
-    successors = Successors(table for table in published if table.oid not in known)
-    gaps: dict[str, str] = {}
+    if store.resync_requests():
+        _cancel_unsafe_resyncs(store)
+    survey = _Survey(store, published, rename)
+    if gaps := survey.describe_gaps(switching):
+        raise PrerequisiteError(gaps)
+    known = {row.source_oid for row in survey.stored}
     to_empty = []
     renamed = False
-    pairs = [(row, by_oid[row.source_oid]) for row in stored if row.source_oid in by_oid]
-    followed, unclear = _judge_renamings(store.connection, pairs, rename)
     with store.connection.transaction():
-        for row in stored:
-            table = by_oid.get(row.source_oid)
-            if heirs := successors.of(row):
-                if row.resync or row.state == TableState.INIT:
-                    store.remove_tables([row.source_oid])
-                    known.remove(row.source_oid)
-                    # If it is still published under another name, it joins again too.
-                    to_empty += [row.source_oid, *(heir.oid for heir in heirs)] * row.resync
-                elif heirs[0].label == row.label:
-                    gaps[row.label] = "has been dropped or renamed on the publisher, and created again"
-                else:
-                    gaps[row.label] = f"is now published through {heirs[0].label}, whose copy would repeat its rows"
+        for row in survey.stored:
+            table = survey.by_oid.get(row.source_oid)
+            if heirs := survey.successors.of(row):
+                store.remove_tables([row.source_oid])
+                known.remove(row.source_oid)
+                # If it is still published under another name, it joins again too.
+                to_empty += [row.source_oid, *(heir.oid for heir in heirs)] * row.resync
             elif table is None:
                 if row.published:
                     log.info("%s is no longer published. Its rows stay.", row.label)
                     store.update_tables([row.source_oid], published=False)
                     store.void_copies([row.source_oid])
-            elif (gap := table.gap_since(row, switching)) and not row.resync and row.state not in UNCOPIED:
-                gaps[row.label] = gap
-            elif table.oid in unclear and not row.resync and row.state != TableState.INIT:
-                gaps[row.label] = f"has been renamed to {table.label}, and the target has a table of either name"
             else:
-                _follow(store, row, table, gap is not None, switching)
+                _follow(store, row, table, table.gap_since(row, switching) is not None, switching)
                 # The stored name is the one that the target knows, so it follows a renaming only once the target has.
                 is_new = row.state == TableState.INIT and not row.resync
-                if table.oid in followed or table.oid in unclear or (is_new and row.label != table.label):
+                if table.oid in survey.followed or table.oid in survey.unclear or (is_new and row.label != table.label):
                     store.update_tables([table.oid], **_name(table))
                     renamed = True
-        if gaps:
-            causes = " ".join(f"The table {label} {gap}." for label, gap in list(gaps.items())[:3])
-            command = resync_command(gaps)
-            raise PrerequisiteError(f"{causes} The target may lack changes. To empty and copy again, run: {command}")
         joining = [table for table in published if table.oid not in known]
         store.add_tables(map(new_row, joining))
         store.update_tables(to_empty, resync=True)
