@@ -1,8 +1,9 @@
 cimport cython
 
 from walbeam.protocol.buffer cimport Buffer, read_u32, read_u64
+from walbeam.protocol.tuples cimport ChangeParser, skip_cell
 
-cdef unsigned char _BEGIN, _INSERT, _UPDATE, _DELETE, _TRUNCATE, _NEW, _NULL, _UNCHANGED, _TEXT
+cdef unsigned char _BEGIN, _INSERT, _UPDATE, _DELETE, _TRUNCATE, _NEW, _NULL, _TEXT
 cdef unsigned char _TAB, _NEWLINE, _BACKSLASH
 cdef bytes _UNESCAPED
 
@@ -23,10 +24,12 @@ cdef class Cells:
     cdef public Py_ssize_t width, rows
     cdef public Buffer facts, tags, ends
     cdef public list values
+    cdef ChangeParser parser
 
     cpdef int start_row(self, unsigned char operation, unsigned char image, Place place) except -1
-    @cython.locals(column=Py_ssize_t, tag=cython.uchar, out=Buffer, length=Py_ssize_t)
-    cdef Py_ssize_t add_tuple(self, const unsigned char* data, Py_ssize_t at, Py_ssize_t end) except -1
+    cdef int add_change(self, const unsigned char* data, Py_ssize_t at, Py_ssize_t end, Place place) except -1
+    @cython.locals(out=Buffer, following=Py_ssize_t)
+    cdef int add_tuple(self, const unsigned char* data, unsigned char operation, Py_ssize_t at, Place place) except -1
     cpdef int add_empty(self, unsigned char operation, Place place) except -1
     @cython.locals(
         data=cython.p_const_uchar, unescaped=cython.p_const_uchar, at=Py_ssize_t, end=Py_ssize_t, start=Py_ssize_t,

@@ -13,8 +13,9 @@ from walbeam.errors import ProtocolError
 
 if not cython.compiled:
     from walbeam.protocol.buffer import Buffer, read_u32, read_u64
+    from walbeam.protocol.tuples import ChangeParser, skip_cell
 
-_BEGIN, _INSERT, _UPDATE, _DELETE, _TRUNCATE, _NEW, _NULL, _UNCHANGED, _TEXT = b"BIUDTNnut"
+_BEGIN, _INSERT, _UPDATE, _DELETE, _TRUNCATE, _NEW, _NULL, _TEXT = b"BIUDTNnt"
 _TAB, _NEWLINE, _BACKSLASH = b"\t\n\\"
 _UNESCAPED = bytes.maketrans(b"bfnrtv", b"\b\f\n\r\t\v")
 # What `Cells.facts` holds for each image, as a NumPy type.
@@ -52,6 +53,7 @@ class Cells:
 
     def __init__(self, width: int) -> None:
         self.width = width
+        self.parser = ChangeParser(width, False)
         self.rows = 0
         self.facts = Buffer(64)
         self.tags = Buffer(64)
@@ -67,24 +69,25 @@ class Cells:
         _put_u64(self.facts, place.time)
         return _put_u64(self.facts, place.order)
 
-    def add_tuple(self, data: bytes, at: int, end: int) -> int:
-        if at + 2 > end or data[at] << 8 | data[at + 1] != self.width:
-            raise ProtocolError("the publisher sent a row with the wrong number of columns")
-        at += 2
-        for column in range(self.width):
-            tag = data[at] if at < end else 0
-            out = self.values[column]
-            if tag == _TEXT and at + 5 <= end and at + 5 + read_u32(data, at + 1) <= end:
-                length = read_u32(data, at + 1)
-                out.put(data, at + 5, length)
-                at += 5 + length
-            elif tag in (_NULL, _UNCHANGED):
-                at += 1
-            else:
-                raise ProtocolError("the publisher sent a truncated or malformed value")
-            self.tags.put_byte(tag)
+    def add_change(self, data: bytes, at: int, end: int, place: Place) -> int:
+        self.parser.parse(data, at, end)
+        if self.parser.old_at:
+            self.add_tuple(data, data[at], self.parser.old_at, place)
+        if self.parser.new_at:
+            self.add_tuple(data, data[at], self.parser.new_at, place)
+        return 0
+
+    def add_tuple(self, data: bytes, operation: int, at: int, place: Place) -> int:
+        self.start_row(operation, data[at], place)
+        at += 3
+        for out in self.values:
+            following = skip_cell(data, at)
+            if data[at] == _TEXT:
+                out.put(data, at + 5, following - at - 5)
+            self.tags.put_byte(data[at])
             self.ends.put_u32(out.size)
-        return at
+            at = following
+        return 0
 
     def add_empty(self, operation: int, place: Place) -> int:
         self.start_row(operation, _NEW, place)
@@ -139,10 +142,7 @@ def split(payload: bytes, tables: dict[int, Cells], place: Place) -> int:
             raise ProtocolError("a run's payload is truncated")
         if kind in (_INSERT, _UPDATE, _DELETE) and at + 9 <= following:
             cells = tables[read_u32(data, at + 5)]
-            at += 9
-            while at < following:
-                cells.start_row(kind, data[at], place)
-                at = cells.add_tuple(data, at + 1, following)
+            cells.add_change(data, at + 4, following, place)
             place.order += 1
         elif kind == _TRUNCATE:
             for number in range((following - at - 10) // 4):
@@ -204,7 +204,7 @@ def splice(payload: bytes, replacements: dict[int, list[NewColumn | None]]) -> b
             at += 3
             for column in columns:
                 cell = at
-                at += 5 + read_u32(data, at + 1) if data[at] == _TEXT else 1
+                at = skip_cell(data, at)
                 if column is None:
                     out.put(data, cell, at - cell)
                 else:

@@ -1,18 +1,17 @@
 cimport cython
 
+from walbeam.protocol.arrays cimport start_array
 from walbeam.protocol.buffer cimport Buffer, read_u32
+from walbeam.protocol.tuples cimport skip_cell
 
 cdef unsigned char _NULL, _UNCHANGED
 cdef unsigned int _NULL_LENGTH
 cdef bytes _COPY_HEADER, _ESCAPES
 
 
-@cython.locals(tag=cython.uchar)
-cdef Py_ssize_t skip_cell(const unsigned char* data, Py_ssize_t at) noexcept
 @cython.locals(length=Py_ssize_t)
 cdef int put_binary(Buffer out, const unsigned char* data, Py_ssize_t cell) except -1
-@cython.locals(out=Buffer)
-cdef Buffer _start_array(unsigned int element_type, Py_ssize_t rows)
+cdef Py_ssize_t likely_size(Py_ssize_t cells, Py_ssize_t payload_size) noexcept
 
 
 @cython.final

@@ -1,7 +1,6 @@
 """Writes cells as PostgreSQL arrays and as COPY data. Compiled; see the .pxd.
 
-A cell is one value as pgoutput sends it: a tag, then a length and bytes unless it is NULL or unchanged. All cells
-that get here have been checked against the end of their message.
+The cells have been checked by `walbeam.protocol.tuples`.
 """
 
 from __future__ import annotations
@@ -12,19 +11,14 @@ from collections.abc import Sequence
 import cython
 
 if not cython.compiled:
+    from walbeam.protocol.arrays import start_array
     from walbeam.protocol.buffer import Buffer, read_u32
+    from walbeam.protocol.tuples import skip_cell
 
 _NULL, _UNCHANGED = b"nu"
 _NULL_LENGTH = 0xFFFFFFFF
 _COPY_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
 _ESCAPES = bytes(dict(zip(b"\\\n\r\t", b"\\nrt", strict=True)).get(code, 0) for code in range(256))
-
-
-def skip_cell(data: bytes | bytearray, at: int) -> int:
-    tag = data[at]
-    if tag in (_NULL, _UNCHANGED):
-        return at + 1
-    return at + 5 + read_u32(data, at + 1)
 
 
 def put_binary(out: Buffer, data: bytes | bytearray, cell: int) -> int:
@@ -34,37 +28,35 @@ def put_binary(out: Buffer, data: bytes | bytearray, cell: int) -> int:
     return out.put(data, cell + 1, 4 + length)
 
 
+def likely_size(cells: int, payload_size: int) -> int:
+    """Room to start with: a cell takes 4 bytes and a value, and the values all come out of the payload."""
+    return 4 * cells + min(12 * cells, max(payload_size - cells, 0))
+
+
 class ArrayWriter:
     """One array for each column, in binary form."""
 
-    def __init__(self, element_types: Sequence[int], rows: int) -> None:
+    def __init__(self, element_types: Sequence[int], rows: int, payload_size: int) -> None:
+        capacity = likely_size(rows, payload_size // max(len(element_types), 1))
         self.columns: list[Buffer] = []
         for element_type in element_types:
-            self.columns.append(_start_array(element_type, rows))
+            self.columns.append(start_array(element_type, rows, capacity))
 
     def add(self, column: int, data: bytes | bytearray, cell: int) -> int:
         out = self.columns[column]
         return put_binary(out, data, cell)
 
     def array(self, column: int) -> bytes:
+        """Give a column's array, once: its buffer is freed."""
         out = self.columns[column]
+        self.columns[column] = Buffer(0)
         return out.copy(0, out.size)
-
-
-def _start_array(element_type: int, rows: int) -> Buffer:
-    out = Buffer(20 + 12 * rows)
-    out.put_u32(1)  # dimensions
-    out.put_u32(1)  # may hold NULL
-    out.put_u32(element_type)
-    out.put_u32(rows)
-    out.put_u32(1)  # lower bound
-    return out
 
 
 class CopyWriter:
     def __init__(self, binary: bool, capacity: int) -> None:
         self.binary = binary
-        self.out = Buffer(capacity)
+        self.out = Buffer(capacity + len(_COPY_HEADER) + 2)
         if binary:
             self.out.put(_COPY_HEADER, 0, len(_COPY_HEADER))
 

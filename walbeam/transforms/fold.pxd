@@ -1,10 +1,11 @@
 cimport cython
 
 from walbeam.protocol.buffer cimport Buffer, read_u32
-from walbeam.transforms.encode cimport ArrayWriter, CopyWriter, skip_cell
+from walbeam.protocol.tuples cimport ChangeParser, skip_cell
+from walbeam.transforms.encode cimport ArrayWriter, CopyWriter, likely_size
 from walbeam.transforms.keys cimport KeyIndex, numbers
 
-cdef unsigned char _INSERT, _UPDATE, _DELETE, _TRUNCATE, _SAVEPOINT, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY
+cdef unsigned char _INSERT, _UPDATE, _DELETE, _TRUNCATE, _SAVEPOINT, _UNCHANGED
 cdef long long _NONE, _UNKNOWN
 cdef Py_ssize_t _MIN_CHANGES, _MIN_COPY_ROWS
 cdef bytes _FLAGS
@@ -16,7 +17,7 @@ cdef class _Shape:
     cdef unsigned int relid
     cdef Py_ssize_t width, key_width, first_history, last_history
     cdef long long[::1] key, old_cells, new_cells
-    cdef unsigned char value_tag
+    cdef ChangeParser parser
     cdef bint unique, inserts_only, in_order, listed, moved, frees
     cdef list vacated
 
@@ -32,7 +33,7 @@ cdef class Folder:
     cdef dict tables, shapes
     cdef list touched, operations
     cdef KeyIndex keys
-    cdef long long[::1] holder, origin, latest, next_history, duplicate, row_at, earlier
+    cdef long long[::1] holder, origin, latest, next_history, duplicate, frame_at, row_at, earlier
     cdef bytearray assumed_free
     cdef Py_ssize_t histories, versions, unflushed_start, unflushed_changes
     cdef bint keyed, irregular
@@ -49,8 +50,6 @@ cdef class Folder:
     @cython.locals(data=cython.p_const_uchar, has_old=cython.bint, new_at=Py_ssize_t, key=Py_ssize_t,
                    history=Py_ssize_t, new_key=Py_ssize_t, column=Py_ssize_t)
     cdef int take(self, _Shape shape, unsigned char kind, Py_ssize_t at, Py_ssize_t end) except -1
-    @cython.locals(data=cython.p_const_uchar, column=Py_ssize_t, tag=cython.uchar)
-    cdef Py_ssize_t read_row(self, _Shape shape, Py_ssize_t at, Py_ssize_t end, bint old) except -1
     @cython.locals(data=cython.p_const_uchar, store=Buffer, place=Py_ssize_t, column=Py_ssize_t, cell=Py_ssize_t)
     cdef Py_ssize_t key_of(self, _Shape shape, bint new, bint has_old) except -1
     @cython.locals(history=Py_ssize_t)
@@ -58,12 +57,15 @@ cdef class Folder:
     @cython.locals(history=Py_ssize_t)
     cdef Py_ssize_t leave(self, _Shape shape, Py_ssize_t key) except -1
     cdef int arrive(self, _Shape shape, Py_ssize_t key, Py_ssize_t history) except -1
-    cdef int add_version(self, Py_ssize_t history, Py_ssize_t at) except -1
+    cdef int add_version(self, Py_ssize_t history, Py_ssize_t frame_at, Py_ssize_t row_at) except -1
     @cython.locals(shape=_Shape)
     cdef int flush(self, Py_ssize_t end) except -1
     cdef int go_in_order(self, Py_ssize_t start, Py_ssize_t end) except -1
-    @cython.locals(history=Py_ssize_t, key=Py_ssize_t, deleted=list, updated=list, inserted=list, probed=list)
+    @cython.locals(history=Py_ssize_t, key=Py_ssize_t, deleted=list, updated=list, inserted=list, probed=list,
+                   survives=cython.bint)
     cdef list net_effect(self, _Shape shape)
+    @cython.locals(out=Buffer, row=Py_ssize_t, history=Py_ssize_t, version=Py_ssize_t)
+    cdef bytes sources(self, list histories)
     @cython.locals(data=cython.p_const_uchar, version=Py_ssize_t, column=Py_ssize_t, at=Py_ssize_t,
                    missing=Py_ssize_t, newest=cython.bint)
     cdef int gather(self, _Shape shape, Py_ssize_t history) except -1

@@ -1,9 +1,9 @@
 """Folds a payload's changes into their net effect on each table. This is the hot loop. Compiled; see the .pxd.
 
 A *history* follows one row from the first time that the payload touches it. It has an origin (the key that it has on
-the target now, or none if the payload inserts it) and a chain of versions, newest first (none once it is deleted). Each
-key has a holder: the history that has it at this point of the payload. Histories, keys and versions are numbers that
-index arrays, so a change costs no Python object.
+the target now, or none if the payload inserts it) and a chain of versions, one for each change, newest first. Each key
+has a holder: the history that has it at this point of the payload. Histories, keys and versions are numbers that index
+arrays, so a change costs no Python object.
 
 The operations keep what row-by-row replay would have checked. A history with an origin must find its row. A key that
 was assumed to be free is checked by the target's unique index if a row ends up there, and by a probe if none does.
@@ -21,11 +21,12 @@ from walbeam.protocol.batches import Copy, Delete, InOrder, Insert, Operation, P
 from walbeam.protocol.runs import Matching, Table
 
 if not cython.compiled:
-    from walbeam.protocol.buffer import read_u32
-    from walbeam.transforms.encode import ArrayWriter, CopyWriter, skip_cell
+    from walbeam.protocol.buffer import Buffer, read_u32
+    from walbeam.protocol.tuples import ChangeParser, skip_cell
+    from walbeam.transforms.encode import ArrayWriter, CopyWriter, likely_size
     from walbeam.transforms.keys import KeyIndex, numbers
 
-_INSERT, _UPDATE, _DELETE, _TRUNCATE, _SAVEPOINT, _NEW, _KEY, _OLD, _NULL, _UNCHANGED, _TEXT, _BINARY = b"IUDTXNKOnutb"
+_INSERT, _UPDATE, _DELETE, _TRUNCATE, _SAVEPOINT, _UNCHANGED = b"IUDTXu"
 _NONE = -2
 _UNKNOWN = -1  # the holder of a key that the payload has not touched yet
 _MIN_CHANGES = 4  # fewer are as quick one by one
@@ -43,12 +44,12 @@ class _Shape:
         self.width = len(table.element_types)
         self.key_width = len(table.key)
         self.key = array("q", [*table.key, 0])
-        self.value_tag = _BINARY if table.binary else _TEXT
         self.unique = table.matching is Matching.KEY
         self.inserts_only = table.matching is Matching.NONE
         self.in_order = table.in_order or self.width == 0
-        self.old_cells = numbers(self.width)
-        self.new_cells = numbers(self.width)
+        self.parser = ChangeParser(self.width, table.binary)
+        self.old_cells = self.parser.old_cells
+        self.new_cells = self.parser.new_cells
         self.listed = False
         self.moved = self.frees = False
         self.first_history = self.last_history = _NONE
@@ -85,7 +86,8 @@ class Folder:
         self.latest = numbers(capacity)
         self.next_history = numbers(capacity)
         self.duplicate = numbers(capacity)  # the holder before this one, where equal rows share a key
-        self.row_at = numbers(capacity)
+        self.frame_at = numbers(capacity)
+        self.row_at = numbers(capacity)  # of the new tuple; 0 for a delete
         self.earlier = numbers(capacity)
         self.histories = self.versions = self.changes = 0
         self.unfolded = False  # some changes have no keys in the index
@@ -119,7 +121,7 @@ class Folder:
                     self.go_in_order(at, following)
                     self.unfolded = True
                 else:
-                    self.take(shape, kind, at + 9, following)
+                    self.take(shape, kind, at, following)
             elif kind == _TRUNCATE:
                 self.changes += 1
                 self.flush(at)
@@ -147,17 +149,9 @@ class Folder:
 
     def take(self, shape: _Shape, kind: int, at: int, end: int) -> int:
         data = self.data
-        has_old = kind != _INSERT and data[at] in (_KEY, _OLD)
-        if has_old:
-            at = self.read_row(shape, at + 1, end, True)
-        new_at = at + 3
-        if kind != _DELETE:
-            if at >= end or data[at] != _NEW:
-                raise ProtocolError("the publisher sent a row change with no new row")
-            at = self.read_row(shape, at + 1, end, False)
-        if at != end or (kind == _DELETE and not has_old):
-            raise ProtocolError("the publisher sent a malformed row change")
-
+        shape.parser.parse(data, at + 4, end)
+        has_old = shape.parser.old_at != 0
+        new_at = shape.parser.new_at
         self.unflushed_changes += 1
         if not shape.listed:
             shape.listed = True
@@ -168,7 +162,7 @@ class Folder:
             history = self.start_history(shape, _NONE)
             if self.keyed and not shape.inserts_only:
                 self.arrive(shape, self.key_of(shape, True, False), history)
-            return self.add_version(history, new_at)
+            return self.add_version(history, at, new_at)
         key = self.key_of(shape, not has_old, False)
         history = self.leave(shape, key)
         new_key = _NONE if kind == _DELETE else self.key_of(shape, True, True) if has_old else key
@@ -176,33 +170,10 @@ class Folder:
         if new_key != key and self.assumed_free[key] == 1:
             self.assumed_free[key] = 2
             shape.vacated.append(key)
-        if kind == _DELETE:
-            self.latest[history] = _NONE
-            return 0
-        shape.moved = shape.moved or new_key != key
-        self.arrive(shape, new_key, history)
-        return self.add_version(history, new_at)
-
-    def read_row(self, shape: _Shape, at: int, end: int, old: bool) -> int:
-        """Check a row against the end of its message, and note where its cells are."""
-        data = self.data
-        if at + 2 > end or data[at] << 8 | data[at + 1] != shape.width:
-            raise ProtocolError("the publisher sent a row with the wrong number of columns")
-        at += 2
-        for column in range(shape.width):
-            if at >= end:
-                raise ProtocolError("the publisher sent a truncated row")
-            if old:
-                shape.old_cells[column] = at
-            else:
-                shape.new_cells[column] = at
-            tag = data[at]
-            if tag not in (_NULL, _UNCHANGED) and (tag != shape.value_tag or at + 5 > end):
-                raise ProtocolError("the publisher sent a malformed value")
-            at = skip_cell(data, at)
-        if at > end:
-            raise ProtocolError("the publisher sent a truncated value")
-        return at
+        if kind != _DELETE:
+            shape.moved = shape.moved or new_key != key
+            self.arrive(shape, new_key, history)
+        return self.add_version(history, at, new_at)
 
     def key_of(self, shape: _Shape, new: bool, has_old: bool) -> int:
         data = self.data
@@ -246,8 +217,9 @@ class Folder:
         self.holder[key] = history
         return 0
 
-    def add_version(self, history: int, at: int) -> int:
-        self.row_at[self.versions] = at
+    def add_version(self, history: int, frame_at: int, row_at: int) -> int:
+        self.frame_at[self.versions] = frame_at
+        self.row_at[self.versions] = row_at
         self.earlier[self.versions] = self.latest[history]
         self.latest[history] = self.versions
         self.versions += 1
@@ -290,11 +262,12 @@ class Folder:
         deleted, updated, inserted, probed = [], [], [], []
         history = shape.first_history
         while history != _NONE:
+            survives = self.row_at[self.latest[history]] != 0
             if self.origin[history] == _NONE:
-                if self.latest[history] != _NONE:
+                if survives:
                     inserted.append(history)
-            elif self.latest[history] == _NONE:
-                deleted.append(self.origin[history])
+            elif not survives:
+                deleted.append(history)
             else:
                 updated.append(history)
             history = self.next_history[history]
@@ -305,7 +278,8 @@ class Folder:
         # Deletes come first and inserts last, so that a unique value is usually free before it is taken again.
         operations: list[Operation] = []
         if deleted:
-            operations.append(Delete(shape.relid, len(deleted), self.key_arrays(shape, deleted)))
+            keys = self.key_arrays(shape, [self.origin[history] for history in deleted])
+            operations.append(Delete(shape.relid, len(deleted), keys, self.sources(deleted)))
         if probed:
             operations.append(ProbeAbsent(shape.relid, len(probed), self.key_arrays(shape, probed)))
         if updated:
@@ -314,6 +288,16 @@ class Folder:
             operations.append(self.insert(shape, inserted))
         return operations
 
+    def sources(self, histories: list[int]) -> bytes:
+        out = Buffer(8 * len(histories))
+        for row, history in enumerate(histories):
+            version = self.latest[history]
+            while version != _NONE:
+                out.put_u32(row)
+                out.put_u32(self.frame_at[version])
+                version = self.earlier[version]
+        return out.copy(0, out.size)
+
     def gather(self, shape: _Shape, history: int) -> int:
         """Put a history's newest value for each column in `new_cells`."""
         data = self.data
@@ -321,7 +305,7 @@ class Folder:
         newest = True
         missing = 1
         while missing and version != _NONE:
-            at = self.row_at[version]
+            at = self.row_at[version] + 3
             missing = 0
             for column in range(shape.width):
                 if newest or data[shape.new_cells[column]] == _UNCHANGED:
@@ -333,7 +317,8 @@ class Folder:
         return 0
 
     def key_arrays(self, shape: _Shape, keys: list[int]) -> list[bytes]:
-        arrays = ArrayWriter([shape.table.element_types[column] for column in shape.table.key], len(keys))
+        element_types = [shape.table.element_types[column] for column in shape.table.key]
+        arrays = ArrayWriter(element_types, len(keys), self.keys.store.size)
         data = self.keys.store.data
         for key in keys:
             at = self.keys.starts[key] + 4
@@ -344,7 +329,7 @@ class Folder:
 
     def update(self, shape: _Shape, histories: list[int]) -> Update:
         rows = len(histories)
-        arrays = ArrayWriter(shape.table.element_types, rows)
+        arrays = ArrayWriter(shape.table.element_types, rows, len(self.payload))
         kept = array("q", [0]) * shape.width
         for history in histories:
             self.gather(shape, history)
@@ -355,7 +340,7 @@ class Folder:
         settled = () if shape.moved else shape.table.key
         columns = [column for column in range(shape.width) if kept[column] < rows and column not in settled]
         partial = [column for column in columns if kept[column]]
-        flags = ArrayWriter([_BOOLEAN_OID] * len(partial), rows)
+        flags = ArrayWriter([_BOOLEAN_OID] * len(partial), rows, 2 * len(partial) * rows)
         if partial:
             for history in histories:
                 self.gather(shape, history)
@@ -364,18 +349,22 @@ class Folder:
         keys = self.key_arrays(shape, [self.origin[history] for history in histories])
         values = [arrays.array(column) for column in columns]
         unchanged = [flags.array(place) for place in range(len(partial))]
-        return Update(shape.relid, rows, keys, tuple(columns), values, tuple(partial), unchanged)
+        return Update(
+            shape.relid, rows, keys, tuple(columns), values, tuple(partial), unchanged, self.sources(histories)
+        )
 
     def insert(self, shape: _Shape, histories: list[int]) -> Copy | Insert:
+        # Where a key was taken and freed again, a conflict on it may belong to a change that left no row.
+        sources = b"" if shape.vacated else self.sources(histories)
         if len(histories) >= _MIN_COPY_ROWS:
-            writer = CopyWriter(shape.table.binary, 16 * shape.width * len(histories))
+            writer = CopyWriter(shape.table.binary, likely_size((shape.width + 1) * len(histories), len(self.payload)))
             for history in histories:
                 self.gather(shape, history)
                 writer.add(self.data, shape.new_cells, shape.width)
-            return Copy(shape.relid, len(histories), writer.finish())
-        arrays = ArrayWriter(shape.table.element_types, len(histories))
+            return Copy(shape.relid, len(histories), writer.finish(), sources)
+        arrays = ArrayWriter(shape.table.element_types, len(histories), len(self.payload))
         for history in histories:
             self.gather(shape, history)
             for column in range(shape.width):
                 arrays.add(column, self.data, shape.new_cells[column])
-        return Insert(shape.relid, len(histories), [arrays.array(column) for column in range(shape.width)])
+        return Insert(shape.relid, len(histories), [arrays.array(column) for column in range(shape.width)], sources)
