@@ -38,7 +38,6 @@ BINARY = {
     "uuid": "md5(n::text)::uuid",
     "date": "case n when 2 then 'infinity' else date '0001-01-09' - n end",
     "timestamptz(3)": "timestamptz '2020-01-01' + n * interval '1.2345 s'",
-    "interval": "n * interval '1 day -1 s'",
     "inet": "'10.0.0.0'::inet + n",
     "jsonb": f"jsonb_build_object('k', {AWKWARD})",
     "int4range": "int4range(n, n + 5)",
@@ -48,6 +47,7 @@ BINARY = {
     "short": "'s' || n",
 }
 TEXT_ONLY = {
+    "interval": "n * interval '1 day -1 s'",
     "int[]": "case n when 2 then '{}' when 3 then '[4:5]={1,2}' else array[[n, null], [1, 2]] end",
     "varchar(40)[]": f"array[{AWKWARD}, null]",
     "mood[]": "array[('m' || n)::mood]",

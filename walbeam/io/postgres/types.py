@@ -18,8 +18,9 @@ BASE_TYPES = """
     ), base_types AS (SELECT * FROM descent WHERE kind <> 'd')"""
 
 TEXTUAL = frozenset({TEXT, types["varchar"].oid, ENUM})  # their binary form is their text
+# Not interval: a server before 17 takes the binary form of an infinite one, and then cannot read its own row.
 _PORTABLE_NAMES = """bool bytea int2 int4 int8 oid float4 float8 numeric money bpchar name uuid json jsonb date time
-    timetz timestamp timestamptz interval inet cidr macaddr macaddr8 bit varbit point line lseg box path polygon circle
+    timetz timestamp timestamptz inet cidr macaddr macaddr8 bit varbit point line lseg box path polygon circle
     tsvector pg_lsn int4range int8range numrange daterange tsrange tstzrange"""
 _PORTABLE = frozenset(types[name].oid for name in _PORTABLE_NAMES.split())
 _PORTABLE_ARRAYS = frozenset(types[name].array_oid for name in [*_PORTABLE_NAMES.split(), "text", "varchar"])
@@ -28,6 +29,11 @@ HASHABLE = frozenset(
     types[name].oid
     for name in ("int2", "int4", "int8", "uuid", "text", "varchar", "numeric", "date", "timestamp", "timestamptz")
 )
+
+
+_ONE_SPELLING_NAMES = "bool bytea int2 int4 int8 uuid date timestamp timestamptz"
+# Equal values of these also have the same text, except under a nondeterministic collation.
+ONE_SPELLING = TEXTUAL | {types[name].oid for name in _ONE_SPELLING_NAMES.split()}
 
 
 def streams_in_binary(source: int, target: int) -> bool:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import psycopg
@@ -16,21 +15,22 @@ from walbeam.errors import RefusedError, TransientError
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.postgres.connections import describe
 from walbeam.io.postgres.pipeline_mode import BoundStatement, Statement, StatementPipeline, command
-from walbeam.io.target.bind import Binder, known, values_of
+from walbeam.io.state.conflicts import record_conflicts_sql
+from walbeam.io.target import conflict_log, planner
+from walbeam.io.target.bind import Binder, for_row, known, values_of
+from walbeam.io.target.conflict_log import shown
+from walbeam.io.target.leaves import choose_leaf
 from walbeam.io.target.mapping import refusal
+from walbeam.io.target.statements import Statements
 from walbeam.options import Action, Conflict
 from walbeam.protocol.changes import UNCHANGED, Change
 from walbeam.protocol.lsn import format_lsn
 from walbeam.protocol.runs import Matching, Run
 
-log = logging.getLogger(__name__)
 SAVEPOINT = command("SAVEPOINT change")
 RELEASE = command("RELEASE change")
 UNDO = command("ROLLBACK TO change")
-_RECORD = """INSERT INTO walbeam.conflicts
-    (subscription, conflict, action, table_name, finish_lsn, key, local_row, remote_row)
-    VALUES ($1, $2, $3, $4, $5, $6, $7, $8)"""
-_SHOWN_CHARACTERS = 64
+_RECORD = record_conflicts_sql("VALUES ($1, $2, $3, $4, $5, $6, $7, $8)", 0)
 
 
 @dataclass(frozen=True)
@@ -51,29 +51,30 @@ class _Holder(NamedTuple):
     columns: tuple[int, ...]  # of the index in which it is in the way
 
 
-def _text(result: PGresult, column: int = 0) -> str:
-    return bytes(result.get_value(0, column) or b"").decode()
+def result_text(result: PGresult, column: int = 0, row: int = 0) -> str:
+    return bytes(result.get_value(row, column) or b"").decode()
 
 
-def _shown(row: str) -> str:
-    """A row for the log: on one line, with long values cut off."""
-    cells = []
-    for name, value in json.loads(row, parse_float=str, parse_int=str).items():
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        start = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:_SHOWN_CHARACTERS])
-        cells.append(f"{name}={start}{'...' * (len(text) > _SHOWN_CHARACTERS)}")
-    return f"({', '.join(cells)})"
+def settle(context: ConflictContext, run: Run, change: Change, lsn: int) -> None:
+    """Apply the change, resolve its conflict as the options say, or raise RefusedError."""
+    statements = context.binder.statements(run.tables[change.relid])
+    if statements.mapping.by_leaf and change.operation != "insert":
+        statements = choose_leaf(context.pipeline, statements, change, lsn)
+    if settings := statements.row_settings:
+        context.pipeline.run(*planner.switch(planner.USUAL, settings))
+    _ChangeResolver(context, statements, change, lsn).settle()
+    if settings:
+        context.pipeline.run(*planner.switch(settings, planner.USUAL))
 
 
-class ChangeResolver:
-    def __init__(self, context: ConflictContext, run: Run, change: Change, lsn: int) -> None:
+class _ChangeResolver:
+    def __init__(self, context: ConflictContext, statements: Statements, change: Change, lsn: int) -> None:
         self._context = context
         self._pipeline = context.pipeline
-        self._run = run
         self._change = change
         self._lsn = lsn
-        self._table = run.tables[change.relid]
-        self._statements = context.binder.statements(self._table)
+        self._table = statements.mapping.table
+        self._statements = statements
         self._label = str(self._statements.mapping.target.name)
         self._key, self._nulls, self._columns, self._values = values_of(change, self._statements)
         # An old row of FULL identity has the values that the new row leaves out.
@@ -83,7 +84,6 @@ class ChangeResolver:
         self._incomplete = "the publisher did not send the whole row" if len(self._whole_row) < len(new) else ""
 
     def settle(self) -> None:
-        """Apply the change, resolve its conflict as the options say, or raise RefusedError."""
         operation = self._change.operation
         if operation == "insert" and self._columns != self._statements.everything:
             raise self._refusal(
@@ -96,26 +96,26 @@ class ChangeResolver:
                 "no primary key or unique index on the target is covered by the publisher's replica identity, so the "
                 "row cannot be found. Add such an index, or set REPLICA IDENTITY FULL on the publisher's table"
             )
-        if operation != "insert" and self._table.matching is Matching.ANY_EQUAL:
+        if operation != "insert" and (self._table.matching is Matching.ANY_EQUAL or self._statements.mapping.contested):
             # A statement that waits for another session's update misses the row, since it goes by ctid.
             self._execute(self._call(self._statements.lock_row(self._nulls), self._key))
-        if self._execute(self._context.binder.for_change(self._run, self._change)) or operation == "insert":
+        if self._execute(for_row(self._statements, self._change)) or operation == "insert":
             return
         local = self._pipeline.run(self._call(self._statements.inspect_row(self._nulls), self._key))
         if not local.ntuples:
             self._missing()
             return
-        if _text(local, 1) == "t":
-            if self._judge(Conflict(f"{operation}_origin_differs"), [_text(local)]) is Action.SKIP:
+        if result_text(local, 1) == "t":
+            if self._judge(Conflict(f"{operation}_origin_differs"), [result_text(local)]) is Action.SKIP:
                 return
-            if self._execute(self._context.binder.for_change(self._run, self._change, guarded=False)):
+            if self._execute(for_row(self._statements, self._change, guarded=False)):
                 return
         if self._sets_identity:
             rewrite = self._statements.rewrite_row(self._nulls, self._columns)
             if self._execute(self._call(rewrite, self._key + self._values)):
                 return
-        if not self._table.in_order:  # otherwise a BEFORE trigger has cancelled the change
-            raise TransientError(f"The row {_shown(self._own_key())} of {self._label} keeps changing on the target.")
+        if not self._statements.mapping.target.reacts:  # otherwise a BEFORE trigger has cancelled the change
+            raise TransientError(f"The row {shown(self._own_key())} of {self._label} keeps changing on the target.")
 
     @property
     def _sets_identity(self) -> bool:
@@ -136,13 +136,20 @@ class ChangeResolver:
         return True
 
     def _missing(self) -> None:
+        shared_key = self._table.matching is Matching.ANY_EQUAL and not self._statements.mapping.identity.full
+        if (
+            shared_key
+            and self._pipeline.run(self._call(self._statements.matching_rows(self._nulls), self._key)).ntuples
+        ):
+            raise self._refusal("rows that differ have that key")
         conflict = Conflict(f"{self._change.operation}_missing")
         if self._judge(conflict, [], self._incomplete) is Action.APPLY and conflict is Conflict.UPDATE_MISSING:
             self._execute(self._call(self._statements.insert_row(), self._whole_row), resolving=True)
 
     def _collision(self, error: psycopg.Error) -> None:
         inserting = self._change.operation == "insert"
-        holders = self._holders(error)
+        table = self._violated_table(error)
+        holders = self._holders(table)
         conflict = Conflict.INSERT_EXISTS if inserting else Conflict.UPDATE_EXISTS
         conflict = Conflict.MULTIPLE_UNIQUE_CONFLICTS if len(holders) > 1 else conflict
         rows = list({holder.place: holder.row for holder in holders}.values())
@@ -156,13 +163,14 @@ class ChangeResolver:
             return
         if not inserting:  # the row moves into the other one's place
             self._execute(self._call(self._statements.delete_row(self._nulls, False), self._key), resolving=True)
-        update, replace = self._statements.overwrite_row(self._statements.everything)
+        in_place = Statements(replace(self._statements.mapping, target=table), None)  # which locks no other partition
+        update, renumber = in_place.overwrite_row(in_place.everything)
         parameters = [*holders[0].place, *self._whole_row]
         if not self._execute(self._call(update, parameters), resolving=True) and self._sets_identity:
-            self._execute(self._call(replace, parameters), resolving=True)
+            self._execute(self._call(renumber, parameters), resolving=True)
 
-    def _holders(self, error: psycopg.Error) -> list[_Holder]:
-        """Find the rows in the way. The error names the partition, whose indexes may be its own."""
+    def _violated_table(self, error: psycopg.Error) -> TargetTable:
+        """The error names the partition, whose indexes may be its own."""
         name = TableName(error.diag.schema_name or "", error.diag.table_name or "")
         mapping, described = self._statements.mapping, self._context.described
         if (name, mapping.target.stamp) not in described:
@@ -170,7 +178,11 @@ class ChangeResolver:
         table = described[name, mapping.target.stamp]
         if table is None or table.oid not in mapping.target.family:  # a trigger wrote elsewhere
             raise self._refusal(describe(error))
-        places = {mapping.columns[place].name: place for place in self._columns}
+        return table
+
+    def _holders(self, table: TargetTable) -> list[_Holder]:
+        """Find the rows in the way."""
+        places = {self._statements.mapping.columns[place].name: place for place in self._columns}
         row = [None if value is UNCHANGED else value for value in self._change.new or []]
         holders = []
         for index in table.indexes:
@@ -186,13 +198,19 @@ class ChangeResolver:
                 statement = self._statements.holders(comparisons, table.only_sql, nulls)
                 found = self._pipeline.run(self._call(statement, self._key + row))
                 if found.ntuples:
-                    holders.append(_Holder(_text(found), (_text(found, 1).encode(), _text(found, 2).encode()), columns))
+                    holders.append(
+                        _Holder(
+                            result_text(found),
+                            (result_text(found, 1).encode(), result_text(found, 2).encode()),
+                            columns,
+                        )
+                    )
         return holders
 
     def _render(self, columns: tuple[int, ...], values: list[bytes | None]) -> str:
         outcome = self._pipeline.attempt([SAVEPOINT, self._call(self._statements.render(columns), values), RELEASE])
         if outcome.error is None:
-            return _text(outcome.results[1])
+            return result_text(outcome.results[1])
         self._pipeline.run(UNDO, RELEASE)  # the target has no such enum label, or its encoding no such character
         names = (self._statements.mapping.columns[place].name for place in columns)
         texts = (None if value is None else value.decode("ascii", "backslashreplace") for value in values)
@@ -210,10 +228,7 @@ class ChangeResolver:
         new = dict(zip(self._columns, self._values, strict=True))
         key = self._render(key_columns, [new[at] for at in key_columns]) if key_columns else self._own_key()
         remote = self._render(self._columns, self._values) if self._change.new is not None else None
-        report = f"Conflict {conflict} in {self._label} at key {_shown(key)}."
-        report += f" The target says: {cause}." if cause and not local_rows else ""
-        report += "".join(f" Local row: {_shown(row)}." for row in local_rows)
-        report += f" Remote row: {_shown(remote)}." if remote else ""
+        report = conflict_log.report(conflict, self._label, key, local_rows, remote, cause)
         action = self._context.action_for(conflict)
         if action is Action.APPLY and obstacle:
             raise refusal(f"{report} It cannot be applied: {obstacle}.", self._lsn, self._label, conflict)
@@ -223,12 +238,12 @@ class ChangeResolver:
         facts = (conflict, action, self._label, format_lsn(self._lsn), key, stored_local, remote)
         self._pipeline.run(command(_RECORD, self._context.subscription, *facts))
         self._context.counts[conflict] += 1
-        log.warning("%s Finish LSN: %s. Action: %s.", report, format_lsn(self._lsn), action)
+        conflict_log.add(conflict_log.Topic(self._label, conflict, action), 1, [(report, format_lsn(self._lsn))])
         return action
 
     def _own_key(self) -> str:
         return self._render(self._table.key, self._key) if len(self._key) == len(self._table.key) else "{}"
 
     def _refusal(self, cause: str) -> RefusedError:
-        what = f"{self._change.operation.upper()} in {self._label} at key {_shown(self._own_key())}"
+        what = f"{self._change.operation.upper()} in {self._label} at key {shown(self._own_key())}"
         return refusal(f"The target refuses the {what}: {cause}.", self._lsn, self._label)

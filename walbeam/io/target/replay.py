@@ -1,14 +1,13 @@
-"""Row-by-row replay. This is the reference: a batch must give the same result, and only this judges a conflict."""
+"""Row-by-row replay. This is the reference: a batch must give the same result, and only this stops the stream."""
 
 from __future__ import annotations
-
-from itertools import chain
 
 from psycopg.errors import FeatureNotSupported
 
 from walbeam.io.postgres.connections import describe
-from walbeam.io.target.conflicts import RELEASE, SAVEPOINT, UNDO, ChangeResolver, ConflictContext
+from walbeam.io.target.conflicts import RELEASE, SAVEPOINT, UNDO, ConflictContext, settle
 from walbeam.io.target.mapping import refusal
+from walbeam.io.target.planner import is_switch
 from walbeam.protocol.changes import Change, read_frames
 from walbeam.protocol.messages import Begin, Truncate
 from walbeam.protocol.runs import Run
@@ -39,22 +38,21 @@ def replay(context: ConflictContext, run: Run, start: int, end: int) -> None:
             at_fault += context.counts.total() > conflicts  # conflicts come in series, so the next is settled at once
             continue
         taken = changes[done : min(done + stride, at_fault) if at_fault > done else done + stride]
-        outcome = context.pipeline.attempt(
-            chain([SAVEPOINT], (context.binder.for_change(run, change) for change, _ in taken))
-        )
+        calls = list(context.binder.for_changes(run, (change for change, _ in taken)))
+        outcome = context.pipeline.attempt([SAVEPOINT, *calls])
         if outcome.complete:
             context.pipeline.run(RELEASE)
             done, stride = done + len(taken), min(2 * stride, _LONGEST_STRIDE)
         else:
             context.pipeline.run(UNDO, RELEASE)
-            at_fault = done + len(outcome.results) - 1
+            at_fault = done + sum(not is_switch(call) for call in calls[: len(outcome.results) - 1])
 
 
 def _settle(context: ConflictContext, run: Run, change: Change | Truncate, lsn: int) -> None:
     if isinstance(change, Change):
-        ChangeResolver(context, run, change, lsn).settle()
+        settle(context, run, change, lsn)
         return
-    error = context.pipeline.attempt([SAVEPOINT, context.binder.for_change(run, change), RELEASE]).error
+    error = context.pipeline.attempt([SAVEPOINT, context.binder.for_truncate(run, change), RELEASE]).error
     if change.partial and isinstance(error, FeatureNotSupported):
         error = context.pipeline.attempt([UNDO, *context.binder.instead_of(run, change), RELEASE]).error
     if error:

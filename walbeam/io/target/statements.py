@@ -1,101 +1,190 @@
 """The SQL that applies changes: a whole set of them from arrays, or a single one.
 
-Both forms share their conditions, so they cannot disagree about which row a change means. Writers run with
-`enable_seqscan=off` and generic plans. The statements are shaped so that those plans probe an index for each row,
-whatever the batch's size. Which index is still the planner's choice. A large set instead finds all its rows in one
-*sweep* of the index, and must run with `enable_nestloop=off`.
+Both forms take their conditions from `search`, so they cannot disagree about which row a change means. A set probes an
+index for each of its rows, whatever its size. A large set instead finds all its rows in one *sweep* of the index.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from walbeam.io.postgres.connections import literal, quote
 from walbeam.io.postgres.pipeline_mode import Statement
 from walbeam.io.postgres.types import TEXT, TEXT_ARRAY
+from walbeam.io.state.conflicts import record_conflicts_sql
+from walbeam.io.target import planner
+from walbeam.io.target.conflict_log import SHOWN_IN_FULL
 from walbeam.io.target.mapping import Mapping
+from walbeam.io.target.search import ROW_PLACE, Expression, Search, as_stored
+from walbeam.protocol.changes import Change
 from walbeam.protocol.runs import Matching
 
 _BOOLEAN_ARRAY = 1000
-Expression = Callable[[int], str]  # SQL for the value of a column, given its place in the publisher's row
+_FREQUENT = ("insert_set", "probe_set", "delete_set", "update_set", "insert_row", "delete_row", "update_row")
+
+
+class SetForm(NamedTuple):
+    """A set statement's parameters, which are arrays, in their order; and how it goes about its work."""
+
+    columns: tuple[int, ...] = ()  # new values, after the keys
+    partial: tuple[int, ...] = ()  # flags that say which of those are unchanged
+    labelled: bool = False  # a text for each row; a DELETE or UPDATE gives those of the rows that it has changed
+    pruning: tuple[int, ...] = ()  # the distinct values of these partition columns
+    sort: bool = False
+    sweep: bool = False
+    guarded: bool = True
+
+
+def _key_of_set(place: int) -> str:
+    return f"v.k{place}"
 
 
 class Statements:
-    """For one table. With an `origin_prefix`, UPDATE and DELETE leave alone a row that another origin wrote."""
+    """For one table. With an `origin_prefix`, a guarded UPDATE or DELETE leaves a row that another origin wrote."""
 
-    def __init__(self, mapping: Mapping, origin_prefix: str | None) -> None:
+    def __init__(self, mapping: Mapping, origin_prefix: str | None, partition: int = 0) -> None:
         self.mapping = mapping
         self.key = mapping.table.key
         self.everything = tuple(range(len(mapping.columns)))
+        self._search = Search(mapping, partition)
+        self._stored = self._search.stored
+        self._table = self._search.table
         self._names = [quote(column.name) for column in mapping.columns]
-        self._table = f"{mapping.target.only_sql} AS t"
+        self._origin_prefix = origin_prefix
+        self._by_leaf = [Statements(own, origin_prefix) for own in mapping.by_leaf]
         self._foreign = "false"
-        for frequent in (
-            "insert_set",
-            "probe_set",
-            "delete_set",
-            "update_set",
-            "insert_row",
-            "delete_row",
-            "update_row",
-        ):
-            setattr(self, frequent, lru_cache(getattr(self, frequent)))
+        own_index = planner.OWN_INDEX if mapping.contested else planner.USUAL
+        self.row_settings = own_index | planner.CUSTOM_PLAN if mapping.pruning else own_index
+        for name in _FREQUENT:
+            setattr(self, name, lru_cache(getattr(self, name)))
         if origin_prefix:
             ours = f"SELECT roident FROM pg_replication_origin WHERE starts_with(roname, {literal(origin_prefix)})"
             # As NOT IN, the cost of this scan would hide the difference between the plans for the table.
             origin = "(pg_xact_commit_timestamp_origin(t.xmin)).roident"
             self._foreign = f"coalesce({origin} <> ALL (ARRAY({ours})), false)"
 
-    # Sets. The parameters are arrays: the keys, then the values, then the flags for unchanged values.
+    def for_leaves(self, change: Change) -> list[Statements]:
+        """Those for each identity that the publisher's leaf may have had, by what the change holds. FULL comes last."""
+        keyed = [own for own in self._by_leaf if not own.mapping.identity.full]
+        if change.old is None:
+            return keyed
+        sent = {place for place, value in enumerate(change.old) if value is not None}
+        full = [own for own in self._by_leaf if own.mapping.identity.full]
+        return [own for own in keyed if own.mapping.identity.columns == sent] + full
+
+    def within(self, partition: int) -> Statements:
+        return Statements(self.mapping, self._origin_prefix, partition)
+
+    # Sets.
+
+    def set_settings(self, form: SetForm) -> planner.Exceptions:
+        settings = planner.HASH_JOIN if form.sweep else self.row_settings - planner.CUSTOM_PLAN
+        if self.mapping.pruning:  # a bitmap scan could use the conditions that are only there to prune
+            settings |= planner.NO_BITMAPS
+        return settings | planner.CUSTOM_PLAN if form.pruning else settings
 
     def copy(self) -> str:
         form = "binary" if self.mapping.table.binary else "text"
         return f"COPY {self.mapping.target.sql} ({', '.join(self._names)}) FROM STDIN (FORMAT {form})"
 
     def insert_set(self) -> Statement:
-        rows, types = self._unnest((), self.everything, ())
-        return Statement(self._insert_into(self._names) + f"SELECT * FROM {rows} v", types)
+        rows, types = self._unnest((), SetForm(self.everything))
+        return Statement(self._insert_into(self._names) + f"SELECT * FROM {rows}", types)
 
-    def probe_set(self) -> Statement:
-        rows, types = self._unnest(self.key, (), ())
-        return Statement(f"SELECT FROM {self._table}, {rows} v WHERE {self._joins_key()}", types)
+    def probe_set(self, form: SetForm) -> Statement:
+        start, rows, condition, types = self._find_set(form._replace(guarded=False))
+        return Statement(f"{start}SELECT FROM {self._table}, {rows} WHERE {condition}", types)
 
     def can_sweep(self, columns: Sequence[int]) -> bool:
         """A sweep takes rows in any order, needs a hash join, and would search each partition for every key."""
         mapping = self.mapping
-        if not self._can_reorder(columns) or len(self.key) > 1 or mapping.target.partitioned:
+        if not self._can_reorder(columns) or len(self.key) > 1 or mapping.target.partitioned or mapping.contested:
             return False
         name = mapping.columns[self.key[0]].name
         # Any other kind of index would check each row against the whole array again.
         only_btrees = all(index.method == "btree" for index in mapping.target.indexes if name in index.columns)
         return only_btrees and mapping.lookups[0].operator == "OPERATOR(pg_catalog.=)"
 
-    def delete_set(self, sort: bool, sweep: bool) -> Statement:
-        start, rows, condition, types = self._find_set((), (), sort, sweep)
-        return Statement(f"{start}DELETE FROM {self._table} USING {rows} WHERE {condition}", types)
+    def delete_set(self, form: SetForm) -> Statement:
+        start, rows, condition, types = self._find_set(form)
+        return Statement(self._whole(start, f"DELETE FROM {self._table} USING {rows} WHERE {condition}", form), types)
 
-    def update_set(self, columns: tuple[int, ...], partial: tuple[int, ...], sort: bool, sweep: bool) -> Statement:
+    def update_set(self, form: SetForm) -> Statement:
         def value(place: int) -> str:
             new = f"v.c{place}"
-            return f"CASE WHEN v.u{place} THEN t.{self._names[place]} ELSE {new} END" if place in partial else new
+            return f"CASE WHEN v.u{place} THEN {self._stored(place)} ELSE {new} END" if place in form.partial else new
 
-        start, rows, condition, types = self._find_set(columns, partial, sort, sweep)
-        return Statement(start + self._update(columns, value, condition, rows), types)
+        start, rows, condition, types = self._find_set(form)
+        return Statement(self._whole(start, self._update(form.columns, value, condition, rows), form), types)
 
-    def _unnest(
-        self, keys: Sequence[int], values: Sequence[int], partial: Sequence[int], sort: bool = False
-    ) -> tuple[str, tuple[int, ...]]:
-        columns = self.mapping.columns
-        items = [f"::{columns[place].stored_sql} AS k{place}" for place in keys]
-        items += [f"::{columns[place].type_sql} AS c{place}" for place in values]
-        items += [f" AS u{place}" for place in partial]
-        elements = self.mapping.table.element_types
-        types = [TEXT_ARRAY if elements[place] == TEXT else columns[place].array_oid for place in (*keys, *values)]
-        selection = ", ".join(f"unnest(${number}){item}" for number, item in enumerate(items, 1))
+    def inspect_set(self, form: SetForm) -> Statement:
+        """Gives the labels of the rows that the target has, and of those among them that another origin wrote."""
+        if self.mapping.table.matching is not Matching.KEY:
+            return self._inspect_equal_rows(form)
+        start, rows, condition, types = self._find_set(form._replace(guarded=False))
+        labels = f"string_agg(v.label, ','), string_agg(v.label, ',') FILTER (WHERE {self._foreign})"
+        return Statement(f"{start}SELECT {labels} FROM {self._table}, {rows} WHERE {condition}", types)
+
+    def holders_set(self, form: SetForm, indexes: Sequence[Sequence[tuple[int, str]]]) -> Statement:
+        """Gives the labels of the new rows whose keys are taken, and of those whose values in other `indexes` are.
+
+        The third list has those where one of these is taken by another row than the key.
+        """
+        start, rows, condition, types = self._find_set(form._replace(guarded=False))
+        others = []
+        for index in indexes:
+            equal = " AND ".join(f"{self._stored(place)} {operator} v.c{place}" for place, operator in index)
+            rest = f"FROM {self._table} WHERE {equal} AND {self._pruning(form, types)} LIMIT 1"
+            others.append(f"(SELECT (t.tableoid, t.ctid) = (v.part, v.place) {rest})")
+        taken = f"SELECT v.*, {ROW_PLACE} FROM {self._table}, {rows} WHERE {condition}"
+        judged = f"SELECT label, ARRAY[{', '.join(others)}]::bool[] AS same FROM ({taken}) v OFFSET 0"
+        tests = ("true", "true = ANY (same)", "false = ANY (same)")
+        labels = ", ".join(f"string_agg(label, ',') FILTER (WHERE {test})" for test in tests)
+        return Statement(f"{start}SELECT {labels} FROM ({judged}) judged", types)
+
+    def record_set(self, form: SetForm, facts: tuple[str, str, str], has_local: bool, has_remote: bool) -> Statement:
+        """Stores a conflict for each row, whose label is its finish LSN. `facts` are subscription, type and action."""
+
+        def as_json(prefix: str, places: Sequence[int]) -> str:
+            items = ", ".join(f"v.sent_{prefix}{place} AS {self._names[place]}" for place in places)
+            return f"(SELECT to_json(r.*) FROM (SELECT {items}) r)"
+
+        rows, types = self._unnest(self.key, form, as_sent=True)
+        local = "NULL::json"
+        if has_local:
+            local = f"({self._probe_for_set('to_json(t.*)', self._pruning(form, types))})"
+        values = [*map(literal, facts), literal(str(self.mapping.target.name)), "pg_lsn_in(textout(v.label))"]
+        values += [as_json("k", self.key), local, as_json("c", form.columns) if has_remote else "NULL::json"]
+        return Statement(record_conflicts_sql(f"SELECT {', '.join(values)} FROM {rows}", SHOWN_IN_FULL), types)
+
+    def _unnest(self, keys: Sequence[int], form: SetForm, as_sent: bool = False) -> tuple[str, tuple[int, ...]]:
+        """Give a FROM item `v` with the set's rows, and the types of all parameters."""
+        columns, elements = self.mapping.columns, self.mapping.table.element_types
+        places = (*keys, *form.columns)
+        names = [*(f"k{place}" for place in keys), *(f"c{place}" for place in form.columns)]
+        extras = [*(f"u{place}" for place in form.partial), *["label"] * form.labelled]
+        items = [self._typed(name, place) for name, place in zip(names, places, strict=True)]
+        items[: len(keys)] = [as_stored(item, columns[place]) for item, place in zip(items, keys, strict=False)]
+        items = [f"{item} AS {name}" for item, name in zip(items, names, strict=True)]
+        items += [*extras, *(f"{name} AS sent_{name}" for name in names if as_sent)]
+        arrays = ", ".join(f"unnest(${number}) AS {name}" for number, name in enumerate([*names, *extras], 1))
+        types = [TEXT_ARRAY if elements[place] == TEXT else columns[place].array_oid for place in places]
+        types += [_BOOLEAN_ARRAY] * len(form.partial) + [TEXT_ARRAY] * form.labelled
+        types += [columns[place].array_oid for place in form.pruning]
         # In key order, neighbours share their index and heap pages.
-        order = f" ORDER BY {', '.join(f'k{place}' for place in keys)}" if sort and self._can_reorder(values) else ""
-        return f"(SELECT {selection}{order})", (*types, *[_BOOLEAN_ARRAY] * len(partial))
+        ordered = form.sort and self._can_reorder(form.columns)
+        end = f"ORDER BY {', '.join(names[: len(keys)])}" if ordered else "OFFSET 0"  # so each value is read once
+        return f"(SELECT {', '.join(items)} FROM (SELECT {arrays}) sent {end}) v", tuple(types)
+
+    def _typed(self, element: str, place: int) -> str:
+        column = self.mapping.columns[place]
+        is_text = self.mapping.table.element_types[place] == TEXT
+        return f"{element}::{column.read_from}::{column.type_sql}" if is_text else element
+
+    def _pruning(self, form: SetForm, types: Sequence[int]) -> str:
+        return self._search.in_partitions_of(form.pruning, len(types) - len(form.pruning) + 1)
 
     def _can_reorder(self, columns: Sequence[int]) -> bool:
         """Rows that change their keys keep their order, since one may free the key that the next takes."""
@@ -103,47 +192,73 @@ class Statements:
             self.mapping.table.matching is Matching.KEY and self.mapping.ordered and set(self.key).isdisjoint(columns)
         )
 
-    def _joins_key(self, sweep: bool = False) -> str:
-        if sweep:
-            among = self._looks_up(lambda place: f"ANY ($1::{self.mapping.columns[place].stored_sql}[])")
-            return f"{among} AND {self._looks_up(lambda place: f'v.k{place}')}"
-        # ANY is no clause for a hash or merge join. That leaves one plan: an index probe for each row of the batch.
-        first = self.mapping.lookups[0].column
-        hide = not self.mapping.columns[first].type_sql.endswith("[]")
-        return self._looks_up(lambda place: f"v.k{place}", any_of=first if hide else None)
+    def _whole(self, start: str, change: str, form: SetForm) -> str:
+        if not form.labelled:
+            return start + change
+        reads = change.startswith("SELECT ")
+        done = change.replace("SELECT ", "SELECT v.label ", 1) if reads else f"{change} RETURNING v.label"
+        return f"{start + ',' if start else 'WITH'} done AS ({done}) SELECT string_agg(label, ',') FROM done"
 
-    def _find_set(
-        self, columns: Sequence[int], partial: Sequence[int], sort: bool, sweep: bool
-    ) -> tuple[str, str, str, tuple[int, ...]]:
-        """Give a WITH clause, a FROM item `v`, the condition that joins it to `t`, and the parameters' types."""
-        rows, types = self._unnest(self.key, columns, partial, sort)
-        if self.mapping.table.matching is Matching.KEY:
-            return "", f"{rows} v", f"{self._joins_key(sweep)} AND NOT {self._foreign}", types
-        # Equal rows are numbered on both sides, so each change gets one of its own. A FULL JOIN is never a nested loop.
+    def _probe_for_set(self, items: str, pruning: str) -> str:
+        search = self._search
+        return f"{search.probe(items, _key_of_set, f'{pruning} AND {search.in_partition_of(_key_of_set)}')} LIMIT 1"
+
+    def _find_set(self, form: SetForm) -> tuple[str, str, str, tuple[int, ...]]:
+        """Give a WITH clause, FROM items with `v`, the condition that joins them to `t`, and the parameters' types."""
+        search, mapping = self._search, self.mapping
+        rows, types = self._unnest(self.key, form)
+        pruning = self._pruning(form, types)
+        rest = f"{pruning} AND NOT {self._foreign}" if form.guarded else pruning
+        in_partition = search.in_partition_of(_key_of_set)
+        if form.sweep:
+            column = mapping.columns[self.key[0]]
+            key = as_stored(self._typed("k", self.key[0]), column)
+            keys = "$1" if key == "k" else f"ARRAY(SELECT {key} FROM (SELECT unnest($1) AS k) sent)"
+            among = search.looks_up(lambda _: f"ANY ({keys})")
+            return "", rows, f"{among} AND {search.looks_up(_key_of_set)} AND {rest}", types
+        if mapping.table.matching is Matching.KEY and not mapping.contested:
+            return "", rows, f"{search.looks_up(_key_of_set, nested_loop=True)} AND {rest}", types
+        if mapping.table.matching is Matching.KEY:
+            rows += f", LATERAL ({self._probe_for_set(ROW_PLACE, pruning)}) found"
+            return "", rows, f"t.ctid = found.place AND t.tableoid = found.part AND {in_partition} AND {rest}", types
+        # Identical rows are numbered on both sides, so each change gets one of its own. A FULL JOIN is no nested loop.
         numbered = "SELECT *, row_number() OVER (PARTITION BY image) AS duplicate FROM"
-        image = self._image(lambda place: f"k{place}")
-        start = f"""WITH wanted AS MATERIALIZED (SELECT *, {image} AS image FROM {rows} v),
+        candidates = self._candidates(f"{ROW_PLACE}, {search.image(self._stored)} AS image", pruning)
+        start = f"""WITH wanted AS MATERIALIZED (SELECT *, {search.image(_key_of_set)} AS image FROM {rows}),
             pairs AS MATERIALIZED (
                 SELECT *, w.duplicate IS NOT NULL AS wanted FROM ({numbered} wanted) w
-                FULL JOIN ({numbered} ({self._candidates()}) c) f USING (image, duplicate)) """
-        paired = "t.ctid = v.place AND t.tableoid = v.part"
+                FULL JOIN ({numbered} ({candidates}) c) f USING (image, duplicate)) """
+        paired = f"t.ctid = v.place AND t.tableoid = v.part AND {in_partition}"
         # A row that another transaction holds is left to the replay, which looks for an equal one that is free.
-        free = f"(t.xmax = '0' OR EXISTS (SELECT FROM {self._table} WHERE {paired} FOR UPDATE SKIP LOCKED))"
-        return start, "pairs v", f"v.wanted AND {paired} AND {free} AND NOT {self._foreign}", types
+        free = f"t.xmax = '0' OR EXISTS (SELECT FROM {self._table} WHERE {paired} AND {pruning} FOR UPDATE SKIP LOCKED)"
+        return start, "pairs v", f"v.wanted AND {paired} AND ({free}) AND {rest}", types
 
-    def _candidates(self) -> str:
+    def _inspect_equal_rows(self, form: SetForm) -> Statement:
+        """Also finds a row that is equal, but not identical."""
+        rows, types = self._unnest(self.key, form)
+        stored, wanted = (self._search.comparable(value) for value in (self._stored, _key_of_set))
+        items = ", ".join(f"{item} AS e{number}" for number, item in enumerate(stored))
+        candidates = f"SELECT DISTINCT * FROM ({self._candidates(items, self._pruning(form, types))}) c"
+        equal = " AND ".join(f"c.e{number} = {item}" for number, item in enumerate(wanted))
+        text = f"""WITH wanted AS MATERIALIZED (SELECT * FROM {rows})
+            SELECT string_agg(label, ',') FILTER (WHERE c.e0 IS NOT NULL), NULL
+            FROM wanted v FULL JOIN ({candidates}) c ON {equal}"""
+        return Statement(text, types)
+
+    def _candidates(self, items: str, pruning: str) -> str:
+        """A query for the rows that may equal one of those in `wanted`."""
         lookups = [lookup.column for lookup in self.mapping.lookups]
-        rows = f"SELECT t.tableoid AS part, t.ctid AS place, {self._image(self._stored)} AS image FROM {self._table}"
+        rows = f"SELECT {items} FROM {self._table} WHERE {pruning}"
         if not lookups:
             return rows
         stored_null = " OR ".join(f"{self._stored(place)} IS NULL" for place in lookups)
         wanted_null = " OR ".join(f"k{place} IS NULL" for place in lookups)
         keys = ", ".join(f"k{place}" for place in lookups)
         if not self.mapping.indexed:  # one scan; inside an OR, the subquery is always hashed
-            return f"{rows} WHERE {stored_null} OR {self._stored(lookups[0])} IN (SELECT {keys} FROM wanted)"
-        probe = f"{rows} WHERE {self._looks_up(lambda place: f'v.k{place}')} OFFSET 0"
+            return f"{rows} AND ({stored_null} OR {self._stored(lookups[0])} IN (SELECT {keys} FROM wanted))"
+        probe = f"{self._search.probe(items, _key_of_set, pruning)} OFFSET 0"
         return f"""SELECT DISTINCT c.* FROM (SELECT DISTINCT {keys} FROM wanted) v, LATERAL ({probe}) c
-            UNION ALL {rows} WHERE ({stored_null}) AND EXISTS (SELECT FROM wanted WHERE {wanted_null})"""
+            UNION ALL {rows} AND ({stored_null}) AND EXISTS (SELECT FROM wanted WHERE {wanted_null})"""
 
     # Single rows. The parameters are the old row's key, then the values. `nulls` are the key's NULL columns.
 
@@ -163,6 +278,11 @@ class Statements:
         text = f"SELECT to_json(t.*), {self._foreign} FROM {self._table} WHERE {self._finds_row(nulls, False)}"
         return Statement(text, self.row_types(self.key))
 
+    def matching_rows(self, nulls: tuple[int, ...]) -> Statement:
+        """Gives the partition and a digest of each row that has the key."""
+        digest = f"md5({self._search.image(self._stored, self.everything)})"
+        return Statement(self._search.candidates(f"t.tableoid, {digest}", self._old, nulls), self.row_types(self.key))
+
     def lock_row(self, nulls: tuple[int, ...]) -> Statement:
         """Locks the row's newest version, even where it then returns no row."""
         text = f"SELECT FROM {self._table} WHERE {self._finds_row(nulls, False)} FOR NO KEY UPDATE"
@@ -178,7 +298,7 @@ class Statements:
     def overwrite_row(self, columns: tuple[int, ...]) -> list[Statement]:
         """Two ways to give new values to the row whose tableoid and ctid come first. The second can renumber it."""
         value = self._parameters(columns, 2)
-        condition = "t.tableoid = $1::oid AND t.ctid = $2::tid"
+        condition = "t.tableoid = oidin(textout($1)) AND t.ctid = tidin(textout($2))"
         texts = (self._update(columns, value, condition), self._replace(columns, value, condition))
         return [Statement(text, (TEXT, TEXT, *self.row_types(columns))) for text in texts]
 
@@ -192,9 +312,17 @@ class Statements:
 
     def render(self, columns: tuple[int, ...]) -> Statement:
         """Gives values as JSON. In the text format they stay text, since the target's types may refuse them."""
-        items = ", ".join(f"${number} AS {self._names[place]}" for number, place in enumerate(columns, 1))
         types = self.row_types(columns) if self.mapping.table.binary else (TEXT,) * len(columns)
-        return Statement(f"SELECT to_json(r.*) FROM (SELECT {items}) r", types)
+        return Statement(f"SELECT to_json(r.*) FROM {self._named(columns)}", types)
+
+    def satisfies(self, condition: str, columns: tuple[int, ...]) -> Statement:
+        """Gives a row if these values meet a condition on the table's columns."""
+        return Statement(f"SELECT FROM {self._named(columns)} WHERE {condition}", self.row_types(columns))
+
+    def _named(self, columns: tuple[int, ...]) -> str:
+        return (
+            f"(SELECT {', '.join(f'${number} AS {self._names[place]}' for number, place in enumerate(columns, 1))}) r"
+        )
 
     def row_types(self, columns: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.mapping.columns[place].type_oid for place in columns)
@@ -202,37 +330,14 @@ class Statements:
     def _parameters(self, columns: Sequence[int], skip: int) -> Expression:
         return {place: f"${number}" for number, place in enumerate(columns, skip + 1)}.__getitem__
 
+    def _old(self, place: int) -> str:
+        return as_stored(f"${self.key.index(place) + 1}", self.mapping.columns[place])
+
     def _finds_row(self, nulls: tuple[int, ...], guarded: bool) -> str:
-        parameter = self._parameters(self.key, 0)
-
-        def old(place: int) -> str:
-            return f"{parameter(place)}::{self.mapping.columns[place].stored_sql}"
-
-        condition = self._looks_up(old, nulls)
-        if self.mapping.table.matching is Matching.ANY_EQUAL:
-            equal = f"{condition} AND {self._image(self._stored)} = {self._image(old)}"
-            one = f"SELECT t.tableoid, t.ctid FROM {self._table} WHERE {equal} LIMIT 1"
-            # A prepared or streamed transaction may hold one of several equal rows until much later.
-            free_first = f"SELECT * FROM ({one} FOR UPDATE SKIP LOCKED) free UNION ALL ({one}) LIMIT 1"
-            condition = f"(t.tableoid, t.ctid) = ({free_first})"
+        condition = self._search.finds_row(self._old, nulls)
         return f"{condition} AND NOT {self._foreign}" if guarded else condition
 
     # Shared by both forms.
-
-    def _stored(self, place: int) -> str:
-        return f"t.{self._names[place]}"
-
-    def _image(self, value: Expression) -> str:
-        """Compares any types, takes NULL as equal to NULL, and tells 1.0 from 1.00."""
-        return f'ROW({", ".join(map(value, self.key))})::text COLLATE "C"'
-
-    def _looks_up(self, value: Expression, nulls: Sequence[int] = (), any_of: int | None = None) -> str:
-        conditions = []
-        for place, operator, collation in self.mapping.lookups:
-            right = f"ANY (ARRAY[{value(place)}])" if place == any_of else value(place)
-            test = "IS NULL" if place in nulls else f"{operator} {right}"
-            conditions.append(f"{self._stored(place)}{collation} {test}")
-        return " AND ".join(conditions) or "true"
 
     def _insert_into(self, names: Sequence[str]) -> str:
         columns = f" ({', '.join(names)}) OVERRIDING SYSTEM VALUE " if names else " "

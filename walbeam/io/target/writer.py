@@ -19,8 +19,10 @@ from walbeam.io.state.progress import ProgressRow
 from walbeam.io.state.store import tag_prefix
 from walbeam.io.target import barriers
 from walbeam.io.target.bind import Binder
+from walbeam.io.target.conflict_sets import SetResolver, is_worth_judging
 from walbeam.io.target.conflicts import ConflictContext
 from walbeam.io.target.mapping import refusal
+from walbeam.io.target.planner import PLANNER_SETTINGS
 from walbeam.io.target.relations import Mappings
 from walbeam.io.target.replay import replay
 from walbeam.options import Action, Conflict
@@ -30,12 +32,6 @@ from walbeam.protocol.lsn import format_lsn, to_datetime
 from walbeam.protocol.messages import Ending
 from walbeam.protocol.runs import Marking, Run, SavepointId
 
-_PLANNER_SETTINGS = {
-    "enable_seqscan": "off",
-    "enable_hashjoin": "on",
-    "plan_cache_mode": "force_generic_plan",
-    "work_mem": "64MB",
-}
 _TAG = "SELECT pg_replication_origin_xact_setup($1, coalesce($2, now()))"
 # Called once a section of a fragment or a segment is applied. It may add to the open transaction.
 AfterSection = Callable[["Writer", Run, Section], None]
@@ -68,7 +64,7 @@ class Writer:
         self.connection = connection = connect_writer(destination.dsn, destination.progress.subscription, purpose, stop)
         connection.use_encoding(destination.encoding)
         self.pid = connection.info.backend_pid
-        connection.configure(_PLANNER_SETTINGS)
+        connection.configure(PLANNER_SETTINGS)
         self._prefix = tag_prefix(connection, destination.progress.subscription)
         knows_origins = connection.value("SELECT current_setting('track_commit_timestamp')::bool")
         self._pipeline = StatementPipeline(connection)
@@ -79,6 +75,7 @@ class Writer:
         )
         self._deferred: list[BoundStatement] = []  # these go out with the next round trip
         self._open = False
+        self._expects_conflicts = False  # the last large sets had some
         self.changes = 0
 
     def try_block(self, batch: Batch) -> bool:
@@ -252,8 +249,22 @@ class Writer:
         return self._pipeline.attempt(chain(self._due(), calls)).complete
 
     def _try(self, run: Run, operations: list[Operation]) -> bool:
+        """Apply the operations, with those conflicts that can be judged as sets. After False, the caller rolls back."""
         if not self._mappings.is_current(run):
             return False
+        if not is_worth_judging(operations):
+            return self._try_as_planned(run, operations)
+        self._deferred.append(command("SAVEPOINT sets"))
+        if self._expects_conflicts or not self._try_as_planned(run, operations):
+            self._pipeline.run(*self._due(), command("ROLLBACK TO sets"))
+            resolver = SetResolver(self._context, run, lambda operation: self._try_one(run, operation))
+            if not (resolver.apply(operations) and self._has_same_tables(run)):
+                return False
+            self._expects_conflicts = resolver.report()
+        self._deferred.append(command("RELEASE sets"))
+        return True
+
+    def _try_as_planned(self, run: Run, operations: list[Operation]) -> bool:
         for copies, group in groupby(operations, lambda operation: isinstance(operation, Copy)):
             if not copies:
                 last = (members := list(group))[-1] is operations[-1]
@@ -264,6 +275,11 @@ class Writer:
                 return False
         is_checked = operations and not isinstance(operations[-1], Copy)
         return bool(is_checked) or self._has_same_tables(run)
+
+    def _try_one(self, run: Run, operation: Operation) -> bool:
+        if isinstance(operation, Copy):
+            return self._copy(run, operation)
+        return self._attempt(self._binder.for_operation(run, operation))
 
     def _calls_for(self, run: Run, operations: list[Operation]) -> Iterator[BoundStatement]:
         for operation in operations:
