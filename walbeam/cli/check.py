@@ -27,7 +27,8 @@ def check(subscription: Subscription, **chosen: Any) -> None:
     """
     from walbeam.pipelines.commands.check import find_problems
 
-    problems = find_problems(subscription, RunOptions(**chosen))
+    found = find_problems(subscription, RunOptions(**chosen))
+    problems = [problem for problem in found if not problem.optional]
     for side in ("publisher", "target"):
         own = [problem for problem in problems if problem.side == side]
         click.secho(f"On the {side}:{'' if own else ' nothing to fix.'}", bold=True)
@@ -35,5 +36,8 @@ def check(subscription: Subscription, **chosen: Any) -> None:
             click.echo(f"  - {hide_passwords(problem.cause)}")
             if problem.sql:
                 click.secho(f"      {problem.sql}", fg="cyan")
+    for hint in (problem for problem in found if problem.optional):
+        click.echo(f"Optional: {hint.cause} Run on the {hint.side}:")
+        click.secho(f"  {hint.sql}", fg="cyan")
     if problems:
         raise PrerequisiteError(f"Problems found: {len(problems)}. Fix them, and check again.")

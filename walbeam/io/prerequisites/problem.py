@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     cause: str  # and the way out, if SQL is not the only one
     sql: str = ""  # the fix, to be run on that side
     fatal: bool = True  # `walbeam run` is sure to fail; otherwise that depends on what it will meet
+    optional: bool = False  # it only costs speed, so `check` mentions it and still succeeds
     recurs: bool = False  # once it has stopped one transaction, it will stop the next ones too
 
     def __str__(self) -> str:

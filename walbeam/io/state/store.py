@@ -239,6 +239,11 @@ class Store:
         text, parameters = _assignments(values, 2)
         self.connection.run(f"UPDATE walbeam.subscriptions SET {text} WHERE name = $1", self.name, *parameters)
 
+    def update_settings(self, values: Mapping[str, Any]) -> None:
+        """None removes a key. Other keys stay as they are."""
+        query = "UPDATE walbeam.subscriptions SET settings = jsonb_strip_nulls(settings || $2) WHERE name = $1"
+        self.connection.run(query, self.name, Jsonb(values))
+
     def note_error(self, error: BaseException) -> None:
         self.update(last_error=self.connection.storable(describe(error)), last_error_at=datetime.now(UTC))
 
@@ -274,6 +279,10 @@ class Store:
         """The tables that are not ready, or are to be copied again."""
         query = "SELECT * FROM walbeam.tables WHERE subscription = $1 AND (state <> 'ready' OR resync) AND published"
         return self._records(StoredTable, query)
+
+    def has_table_in(self, states: Iterable[TableState]) -> bool:
+        query = "SELECT FROM walbeam.tables WHERE subscription = $1 AND state = ANY ($2::text[]) LIMIT 1"
+        return bool(self.connection.rows(query, self.name, [*map(str, states)]))
 
     def resync_requests(self) -> list[int]:
         query = "SELECT source_oid FROM walbeam.tables WHERE subscription = $1 AND resync ORDER BY 1"

@@ -13,7 +13,9 @@ from walbeam.errors import WalbeamError
 from walbeam.io import prerequisites
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Side, connect, describe, literal
 from walbeam.io.prerequisites import Problem
+from walbeam.io.prerequisites.problem import role_of
 from walbeam.io.source import slots
+from walbeam.io.source.chunks import TEMPORARY_FILE_CAP, cap_temporary_files
 from walbeam.io.source.publications import PublishedTable, find_publications, published_tables
 from walbeam.io.state.lease import is_running
 from walbeam.io.state.pause_request import POLL_S, PauseRequest
@@ -34,6 +36,16 @@ def find_problems(subscription: Subscription, options: RunOptions) -> list[Probl
     with ExitStack() as resources:
         inspection.run(resources)
     return list(dict.fromkeys(inspection.problems))
+
+
+def _speed_problems(source: Connection) -> Iterator[Problem]:
+    if not cap_temporary_files(source):
+        role = role_of(source)
+        grant = f"GRANT SET ON PARAMETER temp_file_limit TO {role};"
+        setting = f"ALTER ROLE {role} SET temp_file_limit = {literal(TEMPORARY_FILE_CAP)};"
+        cause = "A backlog is read faster through SQL, which walbeam does only under a cap on temporary files."
+        fix = grant if source.info.server_version >= 150000 else setting
+        yield Problem("publisher", cause, fix, fatal=False, optional=True)
 
 
 class _Inspection:
@@ -64,6 +76,7 @@ class _Inspection:
             self.problems += prerequisites.target_room_problems(target, name, options)
         if source:
             self.problems += prerequisites.publisher_room_problems(source, name, options)
+            self.problems += _speed_problems(source)
             self._inspect_slot(source, knows_store=target is not None)
             self._inspect_tables(source, target)
 

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 import psycopg
-from psycopg.types.json import Jsonb
 
 from walbeam.errors import WalbeamError
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, connect
@@ -125,15 +124,11 @@ class Supervisor:
         rules = {kind: action for kind, action in options.on_conflict.items() if action != defaults.action_for(kind)}
         particulars = {"on_conflict": rules or None, "own_wiring": bool(self._context.wiring) or None}
         if any(self._context.stored.settings.get(key) != value for key, value in particulars.items()):
-            query = "UPDATE walbeam.subscriptions SET settings = jsonb_strip_nulls(settings || $2) WHERE name = $1"
-            self._store.connection.run(query, self._store.name, Jsonb(particulars))
+            self._store.update_settings(particulars)
 
     def _main_stream_has_work(self) -> bool:
         """Without a table, the main stream stays where it is, and the first tables need not catch up."""
-        query = "SELECT FROM walbeam.tables WHERE subscription = $1 AND state = ANY ($2::text[]) LIMIT 1"
-        return self._main_stream.two_phase or bool(
-            self._store.connection.rows(query, self._store.name, [*map(str, IN_MAIN_STREAM)])
-        )
+        return self._main_stream.two_phase or self._store.has_table_in(IN_MAIN_STREAM)
 
     def _settle(self, unsettled: list[StoredTable]) -> list[StoredTable]:
         """Start the resyncs that were asked for, and call ready the tables that the main stream has reached."""
