@@ -6,7 +6,6 @@ The seed fixes the schema, the options, the runner and the sequence of faults. W
 """
 
 import contextlib
-import pprint
 import random
 import tempfile
 import time
@@ -269,7 +268,8 @@ def main(seed, faults, writers, chosen, runner, publisher):
         pair = Pair(Database(source, "torture"), Database(target, "torture"), Path(directory))
         scenario = Scenario.draw(seed, source.programs.major, runner)
         torture = Torture(pair, seed, writers, scenario)
-        pprint.pp(scenario, width=120)
+        options = f"binary: {scenario.binary}, two-phase: {scenario.two_phase}, change log: {scenario.change_log}"
+        print(*scenario.tables, f"runner: {scenario.runner}, {options}", sep="\n", flush=True)
         try:
             summary = torture.run(chosen or faults)
         except BaseException:

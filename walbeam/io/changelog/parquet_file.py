@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +23,6 @@ from walbeam.protocol.messages import Relation
 _OWN_NAME = re.compile(r"_(op|lsn|order|xid|commit_time|unchanged|verbatim|old|old_verbatim)_*", re.IGNORECASE)
 # A dictionary, statistics and a page of version 1 would each take another copy of a value.
 _FOR_LARGE_VALUES: dict[str, Any] = {"use_dictionary": False, "write_statistics": False, "data_page_version": "2.0"}
-_SINK_BUFFER = 64 << 10
 _EPOCH_MICROSECONDS = int(POSTGRES_EPOCH.timestamp()) * 1_000_000
 
 
@@ -39,19 +40,33 @@ def _take(column: pa.Array, rows: Any, missing: Any = None) -> pa.Array:
     return column.take(pa.array(rows, mask=missing))
 
 
-class _Appender(io.RawIOBase):
-    """Opens its file for each write, so that many can be in progress without a descriptor each."""
+class _Sink(io.RawIOBase):
+    """Has its file open only within `opened`, so that many can be in progress without a descriptor each.
+
+    What comes at other times is dropped: the footer that pyarrow writes when the writer of an abandoned file is freed.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._file: BinaryIO | None = None
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._path.open("r+b") as self._file:  # fails if the start has been removed
+            try:
+                self._file.seek(0, io.SEEK_END)
+                yield
+            finally:
+                self._file = None
 
     def writable(self) -> bool:
         return True
 
+    def close(self) -> None:
+        """It must stay open for that footer, even if it is freed first."""
+
     def write(self, data: Any) -> int:
-        with self._path.open("r+b") as file:  # fails if the start has been removed
-            file.seek(0, io.SEEK_END)
-            return file.write(data)
+        return self._file.write(data) if self._file else len(data)
 
 
 class LogFile:
@@ -65,27 +80,30 @@ class LogFile:
         self._types = [values.arrow_type(column) for column in relation.columns]
         self._names = self._choose_names()
         self._options = _FOR_LARGE_VALUES if large_values else {}
-        self._sink = io.BufferedWriter(_Appender(directory.staging / staged), _SINK_BUFFER)
+        self._sink = _Sink(directory.staging / staged)
         self._writer: pq.ParquetWriter | None = None
 
     def write(self, images: Images) -> None:
         """Add one row group."""
         batch = self._batch(images)
         del images  # frees the text of each column that has another type
-        if self._writer is None:
-            key = [name for name, column in zip(self._names, self._relation.columns, strict=True) if column.in_identity]
-            facts = {"format": FORMAT, "schema": self._relation.schema, "table": self._relation.name, "identity": key}
-            schema = batch.schema.with_metadata({"walbeam": json.dumps(facts)})
-            self._writer = pq.ParquetWriter(self._sink, schema, compression="zstd", **self._options)
-        self._writer.write_batch(batch)
+        with self._sink.opened():
+            self._writer = self._writer or self._start(batch.schema)
+            self._writer.write_batch(batch)
         self.column_chunks += batch.num_columns + len(self._names)
 
     def close(self) -> None:
         """Make the file whole and durable. It must have a row group."""
         assert self._writer
-        self._writer.close()
-        self._sink.close()
+        with self._sink.opened():
+            self._writer.close()
         self._directory.seal(self._staged)
+
+    def _start(self, schema: pa.Schema) -> pq.ParquetWriter:
+        key = [name for name, column in zip(self._names, self._relation.columns, strict=True) if column.in_identity]
+        facts = {"format": FORMAT, "schema": self._relation.schema, "table": self._relation.name, "identity": key}
+        schema = schema.with_metadata({"walbeam": json.dumps(facts)})
+        return pq.ParquetWriter(self._sink, schema, compression="zstd", **self._options)
 
     def _choose_names(self) -> list[str]:
         """A name has one type in all of a table's files, so that readers can merge their schemas."""
