@@ -10,6 +10,7 @@ from typing import Any
 from walbeam.errors import ProtocolError
 from walbeam.protocol import messages
 from walbeam.protocol.encodings import UTF8
+from walbeam.protocol.leaf_identities import LeafIdentities
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.messages import Commit, Ending
 from walbeam.protocol.order import check_order
@@ -73,6 +74,7 @@ class RunCutter:
         self._preparing = False  # the open transaction began as a prepared one
         self._clear_lsn = END_OF_LOG
         self._definitions: dict[int, bytes] = {}
+        self._leaves = LeafIdentities()
         self._tables: dict[int, Table] = {}
         self._streamed: _Streamed | None = None  # the one that the payload belongs to
 
@@ -112,7 +114,9 @@ class RunCutter:
         """Return where it stopped: at an incomplete message, at one that is not CopyData, or at the halt."""
         while True:
             self._limit_block()
-            at = self.scanner.scan(wire, at, end)
+            start, at = at, self.scanner.scan(wire, at, end)
+            if at > start:
+                self._leaves.note_row_change()
             if at + 5 > end or wire[at] != ord("d"):
                 return at
             following = at + 1 + int.from_bytes(wire[at + 1 : at + 5])
@@ -123,6 +127,7 @@ class RunCutter:
             elif following - at <= HEADER or wire[at + 5] != ord("w"):
                 raise ProtocolError("the publisher sent a malformed replication message")
             elif wire[at + HEADER] in _ROW_CHANGES:
+                self._leaves.note_row_change()
                 self._make_way(bytes(wire[at + HEADER : min(following, at + HEADER + 9)]))
                 continue
             else:
@@ -179,6 +184,9 @@ class RunCutter:
         definition = (self._streamed and self._streamed.definitions.get(relid)) or self._definitions.get(relid)
         if not definition:
             raise ProtocolError(f"the publisher sent a change to table {relid} before describing it")
+        definition = messages.with_encoding(self._leaves.amend(definition), self._encoding)
+        if relid in self._tables and self._tables[relid].definition != definition:
+            self._cut_transaction()  # a run holds one definition of each table
         table = self._resolve(definition, scanner.finish_lsn)
         if isinstance(table, int):
             scanner.unwanted[relid] = table
@@ -259,13 +267,13 @@ class RunCutter:
         scanner.dropping = xid in self.prepared or 0 < finish_lsn == scanner.skip_lsn
 
     def _define(self, relid: int, data: bytes) -> None:
-        definition = messages.definition(data, bool(self._streamed), self._encoding)
-        if relid in self._tables and self._tables[relid].definition != definition:
-            self._cut_transaction()  # a run holds one definition of each table
+        definition = b"R" + data[5:] if self._streamed else data
+        self._leaves.note_relation(definition)
         self.scanner.admitted.discard(relid)
         (self._streamed.definitions if self._streamed else self._definitions)[relid] = definition
 
     def _truncate(self, message: messages.Truncate) -> None:
+        self._leaves.note_truncate()
         wanted = [relid for relid in message.relids if self._admit(relid)]
         relids = [relid for relid in wanted if self._admit(relid)]  # again, as admitting one may have started a new run
         if not relids:

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import NamedTuple
 
+from walbeam.protocol.messages import without_encoding
+
 _FULL, _BY_LEAF = b"fl"  # the second is walbeam's own: the columns' flags then list the leaves' identities
 _IN_IDENTITY, _FULL_FLAG = 1, 2
 _KEY_FLAGS = [1 << bit for bit in range(2, 8)]
@@ -44,6 +46,7 @@ def _key(definition: bytes) -> frozenset[bytes] | None:
 
 def leaf_identities(definition: bytes) -> list[Identity]:
     """Those that `LeafIdentities.amend` has put into a Relation message."""
+    definition = without_encoding(definition)
     if not definition or definition[(layout := _layout(definition)).identity_at] != _BY_LEAF:
         return []
     flags = [definition[at] for at in layout.flags_at.values()]

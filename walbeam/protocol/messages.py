@@ -146,10 +146,13 @@ def _relation_with_encoding(fields: _Fields) -> Relation:
     return _relation(fields)
 
 
-def definition(relation_message: bytes, streaming: bool, encoding: str) -> bytes:
-    """A Relation message in a form that `decode` reads with no further facts."""
-    start = b"R" if encoding == encodings.UTF8 else b"e" + encoding.encode() + b"\0"
-    return start + relation_message[5 if streaming else 1 :]
+def with_encoding(relation: bytes, encoding: str) -> bytes:
+    """A Relation message in a form that also tells `decode` its encoding."""
+    return relation if encoding == encodings.UTF8 else b"e" + encoding.encode() + b"\0" + relation[1:]
+
+
+def without_encoding(definition: bytes) -> bytes:
+    return b"R" + definition.partition(b"\0")[2] if definition[:1] == b"e" else definition
 
 
 def _commit(fields: _Fields) -> Commit:
@@ -226,7 +229,7 @@ def _logical_message(fields: _Fields) -> Remark:
 
 _READERS: dict[bytes, Callable[[_Fields], Message]] = {
     b"R": _relation,
-    b"e": _relation_with_encoding,  # walbeam's own; see `definition`
+    b"e": _relation_with_encoding,  # walbeam's own; see `with_encoding`
     b"B": lambda fields: Begin(*fields.numbers("QqI")),
     b"C": _commit,
     b"T": _truncate,

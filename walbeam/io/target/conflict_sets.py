@@ -185,7 +185,7 @@ class SetResolver:
         form, examples = SetForm(tuple(rows.values), labelled=True), self._examples[topic]
         for result in self._execute(for_set(statements, record, form, arrays, len(rows.offsets))):
             for row in range(min(result.ntuples, conflict_log.SHOWN_IN_FULL - len(examples))):
-                lsn, key, local, remote = (result_text(result, column, row) for column in range(4))
+                lsn, key, local, remote = (result_text(self._context, result, column, row) for column in range(4))
                 examples.append((conflict_log.report(conflict, topic.table, key, [local] * bool(local), remote), lsn))
         self._counts[topic] += len(rows.offsets)
         return action
@@ -227,7 +227,7 @@ class SetResolver:
         masks = np.zeros((lists, rows), bool)
         for result in self._execute(calls):
             for column in range(result.nfields):
-                if labels := result_text(result, column):
+                if labels := result_text(self._context, result, column):
                     masks[column, np.fromstring(labels, np.int64, sep=",")] = True
         return masks
 

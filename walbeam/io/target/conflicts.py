@@ -51,8 +51,8 @@ class _Holder(NamedTuple):
     columns: tuple[int, ...]  # of the index in which it is in the way
 
 
-def result_text(result: PGresult, column: int = 0, row: int = 0) -> str:
-    return bytes(result.get_value(row, column) or b"").decode()
+def result_text(context: ConflictContext, result: PGresult, column: int = 0, row: int = 0) -> str:
+    return context.pipeline.connection.decode(bytes(result.get_value(row, column) or b""))
 
 
 def settle(context: ConflictContext, run: Run, change: Change, lsn: int) -> None:
@@ -105,8 +105,8 @@ class _ChangeResolver:
         if not local.ntuples:
             self._missing()
             return
-        if result_text(local, 1) == "t":
-            if self._judge(Conflict(f"{operation}_origin_differs"), [result_text(local)]) is Action.SKIP:
+        if result_text(self._context, local, 1) == "t":
+            if self._judge(Conflict(f"{operation}_origin_differs"), [result_text(self._context, local)]) is Action.SKIP:
                 return
             if self._execute(for_row(self._statements, self._change, guarded=False)):
                 return
@@ -200,8 +200,8 @@ class _ChangeResolver:
                 if found.ntuples:
                     holders.append(
                         _Holder(
-                            result_text(found),
-                            (result_text(found, 1).encode(), result_text(found, 2).encode()),
+                            result_text(self._context, found),
+                            (result_text(self._context, found, 1).encode(), result_text(self._context, found, 2).encode()),
                             columns,
                         )
                     )
@@ -210,7 +210,7 @@ class _ChangeResolver:
     def _render(self, columns: tuple[int, ...], values: list[bytes | None]) -> str:
         outcome = self._pipeline.attempt([SAVEPOINT, self._call(self._statements.render(columns), values), RELEASE])
         if outcome.error is None:
-            return result_text(outcome.results[1])
+            return result_text(self._context, outcome.results[1])
         self._pipeline.run(UNDO, RELEASE)  # the target has no such enum label, or its encoding no such character
         names = (self._statements.mapping.columns[place].name for place in columns)
         texts = (None if value is None else value.decode("ascii", "backslashreplace") for value in values)
