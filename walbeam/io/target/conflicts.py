@@ -201,7 +201,10 @@ class _ChangeResolver:
                     holders.append(
                         _Holder(
                             result_text(self._context, found),
-                            (result_text(self._context, found, 1).encode(), result_text(self._context, found, 2).encode()),
+                            (
+                                result_text(self._context, found, 1).encode(),
+                                result_text(self._context, found, 2).encode(),
+                            ),
                             columns,
                         )
                     )
