@@ -4,7 +4,7 @@ import pytest
 
 from tests.differential.batch import Servers, installed_majors, run_batch
 from tests.differential.case import Change
-from tests.differential.draw import TRAITS, draw_case, draw_setting
+from tests.differential.draw import draw_case, draw_setting
 from tests.differential.report import describe_failure
 
 SEED = 1
@@ -19,7 +19,7 @@ def servers():
 @pytest.mark.parametrize(("batch", "choose_publisher"), [(0, min), (1, max)])
 def test_walbeam_agrees_with_the_publisher_and_the_native_subscriber(servers, batch, choose_publisher):
     majors = installed_majors()
-    setting = draw_setting(SEED, batch, [choose_publisher(majors)], majors[-1:], servers.has_icu, TRAITS)
+    setting = draw_setting(SEED, batch, [choose_publisher(majors)], majors[-1:], servers.has_icu)
     setting = replace(setting, binary=bool(batch))
     cases = {number: draw_case(SEED, number, setting) for number in range(20 * batch, 20 * batch + 20)}
     outcome = run_batch(servers, setting, list(cases.values()))
@@ -31,7 +31,7 @@ def test_walbeam_agrees_with_the_publisher_and_the_native_subscriber(servers, ba
 
 def test_a_case_that_stops_the_subscribers_or_goes_wrong_is_named_and_hides_no_other(servers):
     newest = installed_majors()[-1:]
-    setting = replace(draw_setting(SEED, 0, newest, newest, servers.has_icu, TRAITS), live=False)
+    setting = replace(draw_setting(SEED, 0, newest, newest, servers.has_icu), live=False)
 
     def with_target(number, *statements):
         case = draw_case(SEED, number, setting)
