@@ -13,7 +13,6 @@ Who waits for whom, and why each wait ends:
 from __future__ import annotations
 
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -91,7 +90,6 @@ class Applier:
         self._fail = fail
         self._stop = threading.Event()
         self._changed = threading.Condition()
-        self._slice = slices.SliceSize()  # used only by the writer whose commit is next
         self._sequence = 0
         self._numbered = 0
         self._committed = 0
@@ -263,9 +261,8 @@ class Applier:
             return
         if one_by_one:
             _require_order(run)
-        self._commit_in_slices(
-            writer, current, lambda: 1 if one_by_one else len(run.payload) if run.reordered else self._slice.size
-        )
+        size = 1 if one_by_one else len(run.payload) if run.reordered else slices.SLICE_SIZE
+        self._commit_in_slices(writer, current, size)
 
     def _try_as_planned(self, writer: Writer, batch: Batch, job: _Job) -> bool:
         run = batch.run
@@ -282,12 +279,11 @@ class Applier:
             return False
         return True
 
-    def _commit_in_slices(self, writer: Writer, run: Run, size: Callable[[], int]) -> None:
+    def _commit_in_slices(self, writer: Writer, run: Run, size: int) -> None:
         done = 0
         while done < len(run.payload):
-            started, next_slice = time.monotonic(), slices.cut(run, done, size())
+            next_slice = slices.cut(run, done, size)
             self._commit_slice(writer, next_slice)
-            self._slice.note(len(next_slice.payload), time.monotonic() - started)
             done += len(next_slice.payload)
 
     def _commit_slice(self, writer: Writer, run: Run) -> None:
@@ -301,7 +297,7 @@ class Applier:
             if run.transactions <= 1:
                 raise
             _require_order(run)
-            self._commit_in_slices(writer, run, lambda: slices.half(run))
+            self._commit_in_slices(writer, run, slices.half(run))
 
     def _replay_block(self, writer: Writer, run: Run) -> None:
         try:

@@ -14,14 +14,14 @@ from walbeam.protocol.cells import count_changes
 from walbeam.protocol.changes import frames
 from walbeam.protocol.runs import Run
 
-_SMALLEST, _FIRST, _LARGEST = 4 << 10, 64 << 10, 4 << 20
+SLICE_SIZE = 64 << 10
 _CHANGES_PER_STATEMENT = 3  # a set of fewer is no quicker than its changes one by one
 
 
 def gains_from_sets(batch: Batch) -> bool:
     """Whether a block is better applied as planned than in slices."""
     payload = batch.run.payload
-    if len(payload) <= _FIRST or batch.run.reordered:
+    if len(payload) <= SLICE_SIZE or batch.run.reordered:
         return True
     statements = sum(
         count_changes(payload[operation.start : operation.end]) if isinstance(operation, InOrder) else 1
@@ -52,20 +52,3 @@ def half(run: Run) -> int:
     """A size that takes about half of the transactions, and never all of several."""
     ends = [end for at, end in frames(run.payload) if run.payload[at + 4] == ord("C")]
     return ends[len(ends) // 2 - 1]
-
-
-class SliceSize:
-    """Weighs those walks against the cost of a commit, by doubling or halving for as long as that is faster."""
-
-    def __init__(self) -> None:
-        self.size = _FIRST
-        self._grows = True
-        self._pace = float("inf")
-
-    def note(self, size: int, seconds: float) -> None:
-        if size < self.size:  # the rest of a block
-            return
-        pace = seconds / size
-        self._grows ^= pace > self._pace
-        self._pace = pace
-        self.size = min(self.size * 2, _LARGEST) if self._grows else max(self.size // 2, _SMALLEST)
