@@ -66,3 +66,16 @@ def test_a_root_is_copied_with_partitions_whose_changes_are_not_sent(old_pair):
     pair.walbeam("verify", "scratch", "fetched", "linked", "loose")
     pair.source.sql("insert into scratch values (5000)")
     assert "public.scratch" in pair.walbeam("verify", "scratch", expect=4).stdout
+
+
+def test_a_table_that_needs_the_rows_of_a_later_one_is_tried_again(pair):
+    pair.both("create table needy (id int); create table known (id int)")
+    pair.source.sql("insert into known select generate_series(1, 1000); insert into needy values (5)")
+    pair.target.sql("""
+        create function is_known(int) returns bool language sql as 'select $1 in (table public.known)';
+        alter table needy add check (is_known(id))""")
+    pair.publish()
+
+    assert "now that other tables have been copied" in pair.walbeam.sync("--max-sync-workers", "1").stderr
+
+    pair.assert_equal()

@@ -9,12 +9,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-_NAME = r'(?:(?:"[^"]*")++|[\w$]++)'
-_NAMES = rf"\({_NAME}(?:, {_NAME})*\)"
+NAME = r'(?:(?:"[^"]*")++|[\w$]++)'
+_NAMES = rf"\({NAME}(?:, {NAME})*\)"
 _INDEX = re.compile(r"""CREATE (?:UNIQUE )?INDEX (?:[^;'"]|'[^']*'|"[^"]*")*+;""")
 # A partitioned table cannot make a key of an index, and its statement has no ONLY.
 _KEY = re.compile(
-    rf"ALTER TABLE ONLY (?P<table>{_NAME}\.{_NAME})\s+ADD CONSTRAINT (?P<name>{_NAME}) (?P<kind>PRIMARY KEY|UNIQUE)"
+    rf"ALTER TABLE ONLY (?P<table>{NAME}\.{NAME})\s+ADD CONSTRAINT (?P<name>{NAME}) (?P<kind>PRIMARY KEY|UNIQUE)"
     rf"(?P<nulls> NULLS NOT DISTINCT)? (?P<columns>{_NAMES}(?: INCLUDE {_NAMES})?)(?P<storage> WITH \([^()]*\))?"
     r"(?P<timing>(?: DEFERRABLE)?(?: INITIALLY DEFERRED)?);"
 )

@@ -19,6 +19,7 @@ from psycopg import errors
 
 from walbeam.errors import RefusedError, WalbeamError
 from walbeam.io.copy.index_steps import split_index
+from walbeam.io.copy.validation import is_validation, prepare_validation
 from walbeam.io.postgres.connections import Connection, describe, is_transient
 from walbeam.io.state.lease import connect_writer, end_backends
 from walbeam.io.state.store import UNCOPIED, DeferredStep, Store, TableState
@@ -27,7 +28,8 @@ from walbeam.pipelines.retries import Retries
 
 log = logging.getLogger(__name__)
 _LOCK_TIMEOUT = "1500ms"  # autovacuum gives way after a second
-_STATISTICS_ATTEMPTS = 3
+_STATISTICS_RETRIES = 2
+_VALIDATION_LEVEL = 0.5  # after all foreign keys have been added, and before ANALYZE
 _LINGER_S = 0.5  # a worker keeps its connection for the next step
 # Sorting in memory is faster. effective_cache_size is the only hint of how much the machine has.
 _RAISE_SORT_MEMORY = """
@@ -49,15 +51,15 @@ _IMPOSSIBLE = (
 class _Task(NamedTuple):
     """Sorts in the order in which the steps must run."""
 
-    level: int  # the step's depth, negated
+    level: float  # the step's depth, negated
     alone: bool  # no other step may run on its tables meanwhile
     id: int
     step: DeferredStep
     statement: str
-    rest: str  # what is left of the step afterwards
+    rest: str = ""  # what is left of the step afterwards
 
 
-_NO_TASK = _Task(0, True, 0, DeferredStep("", 0, "", "", 0, [], None), "", "")  # wakes a worker at the stop
+_NO_TASK = _Task(0, True, 0, DeferredStep("", 0, "", "", 0, [], None), "")  # wakes a worker at the stop
 
 
 def _tasks(steps: list[DeferredStep]) -> list[_Task]:
@@ -65,8 +67,12 @@ def _tasks(steps: list[DeferredStep]) -> list[_Task]:
     indexes = Counter(oid for step in steps if step.is_index for oid in step.tables)
     tasks = []
     for step in steps:
-        parts = split_index(step.statement) if step.is_index and any(indexes[oid] > 1 for oid in step.tables) else None
-        tasks.append(_Task(-step.depth, parts is None, step.id, step, *(parts or (step.statement, ""))))
+        if step.is_index and any(indexes[oid] > 1 for oid in step.tables) and (parts := split_index(step.statement)):
+            tasks.append(_Task(-step.depth, False, step.id, step, *parts))
+        elif is_validation(step.statement):
+            tasks.append(_Task(_VALIDATION_LEVEL, False, step.id, step, step.statement))
+        else:
+            tasks.append(_Task(-step.depth, True, step.id, step, step.statement))
     return sorted(tasks)
 
 
@@ -76,7 +82,6 @@ class Builds:
         self.held: set[int] = set()  # tables that must not catch up yet
         self._context = context
         self._retries = Retries()
-        self._failed_statistics: Counter[int] = Counter()
         self._queue: PriorityQueue[_Task] = PriorityQueue()
         self._outcomes: deque[tuple[DeferredStep, Exception | None]] = deque()
         self._started: dict[int, _Task] = {}
@@ -100,7 +105,9 @@ class Builds:
 
     def _start_due(self, tasks: list[_Task], states: dict[int, str]) -> None:
         """`states` are those of the tables that are not ready."""
-        ahead: dict[int, set[tuple[int, bool]]] = defaultdict(set)  # for each table, the kinds of task that come first
+        ahead: dict[int, set[tuple[float, bool]]] = defaultdict(
+            set
+        )  # for each table, the kinds of task that come first
 
         def note(task: _Task) -> None:
             for oid in task.step.tables:
@@ -133,12 +140,9 @@ class Builds:
         del self._started[step.id]
         if error is None:
             log.debug("Built the %s.", step.label)
-        elif step.is_statistics:  # the rows are right without them, so they never stop anything for long
-            self._failed_statistics[step.id] += 1
-            self._retries.note_failure(error, step.id)
-            if not is_transient(error) or self._failed_statistics[step.id] >= _STATISTICS_ATTEMPTS:
-                log.warning("Left out the %s: %s. To add them, run:\n%s", step.label, describe(error), step.statement)
-                store.finish_step(step.id)
+        elif step.is_statistics and (not is_transient(error) or self._retries.failures(step.id) >= _STATISTICS_RETRIES):
+            log.warning("Left out the %s: %s. To add them, run:\n%s", step.label, describe(error), step.statement)
+            store.finish_step(step.id)  # the rows are right without them
         elif isinstance(error, _BUILT_ALREADY):
             log.warning("Left out the %s: %s.", step.label, describe(error))
             store.finish_step(step.id)
@@ -198,6 +202,7 @@ class Builds:
             target.run(task.statement)
             store.finish_step(task.id)
             return
+        statement = prepare_validation(target, task.statement)
         with target.transaction():
             if store.shorten_step(task.id, task.rest) if task.rest else store.finish_step(task.id):
-                target.run(task.statement)
+                target.run(statement)

@@ -37,7 +37,6 @@ class Copies:
         self._copied_before: dict[int, int] = {}  # each table's latest attempt
         self._refusals: dict[int, WalbeamError] = {}  # that end the process, unless another attempt may do better
         self._resuming_from: list[int] = []
-        self._failures: Counter[int] = Counter()
         self._furthest: dict[int, tuple[int, int]] = {}  # a table's most finished ranges, and its failures until then
 
     @property
@@ -130,9 +129,10 @@ class Copies:
         positions = []
         for row in copying:
             if standing := unfinished.get(row.source_oid):
+                failures = self.retries.failures(row.source_oid)
                 if standing.finished_ranges > self._furthest[row.source_oid][0]:
-                    self._furthest[row.source_oid] = standing.finished_ranges, self._failures[row.source_oid]
-                if self._failures[row.source_oid] - self._furthest[row.source_oid][1] < _MOST_FRUITLESS_ATTEMPTS:
+                    self._furthest[row.source_oid] = standing.finished_ranges, failures
+                if failures - self._furthest[row.source_oid][1] < _MOST_FRUITLESS_ATTEMPTS:
                     positions.append(standing.lsn)
         return positions
 
@@ -147,7 +147,6 @@ class Copies:
         kind = {0: TransientError, 1: WalbeamError, 2: PrerequisiteError}.get(row.error_status or 0, RefusedError)
         error = kind(f"The copy of {row.label} failed: {(row.error or '').rstrip('.')}.")
         self._context.store.count("sync_error")
-        self._failures[row.source_oid] += 1
         if self._context.options.stops_on_error and not is_transient(error):
             self._refusals[row.source_oid] = error
         else:
