@@ -1,9 +1,15 @@
 """Tables that are unusual, or that change while their copy waits."""
 
+from contextlib import closing
+
 import psycopg
 import pytest
 
 from tests.support.migration import GATE, SMALL_RANGES, shut, wait_ready
+from walbeam.io.copy import ranges
+from walbeam.io.postgres.catalog import TableName, describe_tables
+from walbeam.io.postgres.connections import connect
+from walbeam.io.source.publications import published_tables
 
 
 def test_columns_that_are_altered_while_their_copy_waits_keep_their_values(pair):
@@ -79,3 +85,19 @@ def test_a_table_that_needs_the_rows_of_a_later_one_is_tried_again(pair):
     assert "now that other tables have been copied" in pair.walbeam.sync("--max-sync-workers", "1").stderr
 
     pair.assert_equal()
+
+
+def test_values_that_are_stored_out_of_line_count_towards_the_number_of_ranges(database, monkeypatch):
+    monkeypatch.setattr(ranges, "RANGE_PAGES", 100)
+    database.sql("""
+        create table documents (body text); alter table documents alter body set storage external;
+        insert into documents select repeat('x', 4000) from generate_series(1, 500);
+        create publication pub for table documents""")
+
+    with closing(connect(database.dsn, "publisher", "test")) as source:
+        (table,) = published_tables(source, ["pub"])
+        (target,) = describe_tables(source, [TableName("public", "documents")]).values()
+        sizes = ranges.measure(source, [table])
+        copy = ranges.plan_copy(table, 1, target, sizes, ranges.measure_toast(source, sizes), to_foreign=False)
+
+    assert (copy.pages, copy.ranges) == (4, 3)

@@ -105,10 +105,10 @@ class Churn:
 
 def interrupt_under_load(pair, seed):
     pair.target.sql(BARRIERS)
-    pair.both("create domain code as varchar(40)")
+    pair.both("create domain code as varchar(40); create type mood as enum ('low', 'so so', 'high')")
     odd_text = r"""'k "{' || g || E'\\,''é\t'"""
     long_text = "g || case when g % 7 = 0 then (select string_agg(md5(i::text), '') from generate_series(1, 70) i) end"
-    moment = "g % 5, timestamptz '2020-01-01Z' + g * interval '1 h'"
+    moment = "(enum_range(null::mood))[abs(g) % 3 + 1], timestamptz '2020-01-01Z' + g * interval '1 h'"
     values = {
         "plain": ("id", "g"),
         "widened": ("id", "g"),
@@ -125,7 +125,7 @@ def interrupt_under_load(pair, seed):
     create(pair, "bare", "id uuid primary key", FULL_IDENTITY, values["bare"][1], on_target="id uuid")
     create(pair, "worded", "id code primary key", value=odd_text, on_target="id text primary key")
     create(pair, "toasted", "id text primary key", value=values["toasted"][1])
-    create(pair, "paired", "kind int2, at timestamptz, primary key (at, kind)", value=moment)
+    create(pair, "paired", "kind mood, at timestamptz, primary key (at, kind)", value=moment)
     create(pair, "whole", "id numeric primary key", FULL_IDENTITY, "g * 0.50")
     create(pair, "parted", ending=HALVES)
     create(pair, "filtered")

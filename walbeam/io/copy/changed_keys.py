@@ -38,6 +38,7 @@ class ChangedKeys:
         self.key = key
         self.since = since
         self.changes = 0
+        self.longest_key = 1  # in bytes
         self.obstacle: str | None = None
         self._progress = progress
         self._any_text = any_text
@@ -90,7 +91,9 @@ class ChangedKeys:
             self.obstacle = "a changed key is NULL, or could be altered between the servers' encodings"
         elif (key := tuple(map(bytes.decode, texts))) not in self._batch:
             self._batch.add(key)
-            self._size += _COST_OF_A_KEY + sum(map(len, texts))
+            size = sum(map(len, texts))
+            self.longest_key = max(self.longest_key, size)
+            self._size += _COST_OF_A_KEY + size
             if self._size >= BATCH_SIZE:
                 self.flush()
 

@@ -33,6 +33,9 @@ from walbeam.protocol.wire import unwrap
 
 RANGE_PAGES = 4096
 MAX_RANGES = 2000  # of one table
+# Of the relation `c`. The catalog's number stands in while it is locked.
+_PAGES = """CASE WHEN c.oid IN (SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock') THEN c.relpages
+    ELSE coalesce(pg_relation_size(c.oid), 0) / current_setting('block_size')::int END"""
 
 
 @dataclass(frozen=True)
@@ -70,14 +73,17 @@ def enter_snapshot(source: Connection, snapshot: str) -> None:
 
 
 def measure(source: Connection, tables: Iterable[PublishedTable]) -> dict[int, tuple[int, int]]:
-    """Give the pages and the estimated rows of each leaf. The catalog's numbers stand in while a leaf is locked."""
-    query = """
-        SELECT oid, CASE WHEN oid IN (SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock') THEN relpages
-                ELSE coalesce(pg_relation_size(oid), 0) / current_setting('block_size')::int END,
-            CASE WHEN reltuples > 0 AND relpages > 0 THEN reltuples / relpages ELSE 60 END
-        FROM pg_class WHERE oid = ANY ($1::oid[])"""
+    """Give the pages and the estimated rows of each leaf."""
+    density = "CASE WHEN reltuples > 0 AND relpages > 0 THEN reltuples / relpages ELSE 60 END"
+    query = f"SELECT oid, {_PAGES}, {density} FROM pg_class c WHERE oid = ANY ($1::oid[])"
     rows = source.rows(query, [leaf for table in tables for leaf in table.all_leaves])
     return {oid: (pages, int(pages * density)) for oid, pages, density in rows}
+
+
+def measure_toast(source: Connection, leaves: Iterable[int]) -> dict[int, int]:
+    """Give the pages of the values that each leaf stores out of line."""
+    toast = "pg_class leaf JOIN pg_class c ON c.oid = leaf.reltoastrelid"
+    return dict(source.rows(f"SELECT leaf.oid, {_PAGES} FROM {toast} WHERE leaf.oid = ANY ($1::oid[])", list(leaves)))
 
 
 def count_ranges(pages: Iterable[int]) -> int:
@@ -93,18 +99,27 @@ def in_range(number: int, ranges: int, pages: int, through: int | None = None) -
 
 
 def plan_copy(
-    table: PublishedTable, attempt: int, target: TargetTable, sizes: dict[int, tuple[int, int]], to_foreign: bool
+    table: PublishedTable,
+    attempt: int,
+    target: TargetTable,
+    sizes: dict[int, tuple[int, int]],
+    toast_pages: dict[int, int],
+    to_foreign: bool,
 ) -> TableCopy:
     """`to_foreign` says that the target's table has foreign partitions."""
     target.columns_named(column.name for column in table.columns)  # raises if one is missing
     pages = [sizes[leaf][0] for leaf in table.all_leaves]
+    longest = max(pages, default=0)
     # Triggers may depend on the order of the rows, and what they write elsewhere could not be undone. The rows of a
     # foreign table have no place that stays the same from one query to the next.
-    ranges = 1 if target.reacts or table.foreign_leaves or to_foreign else count_ranges(pages)
+    if target.reacts or table.foreign_leaves or to_foreign or not longest:
+        ranges = 1
+    else:
+        ranges = min(longest, count_ranges([*pages, *(toast_pages.get(leaf, 0) for leaf in table.all_leaves)]))
     rows = sum(sizes[leaf][1] for leaf in table.all_leaves)
     # If both sides keep rows on another server, copying them would add them there a second time.
     left_out = table.foreign_leaves if to_foreign else ()
-    binary, longest = bool(table.columns), max(pages, default=0)
+    binary = bool(table.columns)
     return TableCopy(table, attempt, target.sql, target.only_sql, binary, longest, ranges, rows, left_out)
 
 

@@ -20,6 +20,7 @@ from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.copy_progress import CopyProgress
 
 KEYS_IN_A_QUERY = 10_000
+_KEY_BYTES_IN_A_QUERY = 8 << 20
 
 
 class CannotResume(TransientError):
@@ -33,6 +34,7 @@ class CannotResume(TransientError):
 class Refresh:
     finished: tuple[int, ...]  # the numbers of those ranges, in order
     key: Key  # empty if no row has changed
+    longest_key: int  # in bytes
     new_leaves: tuple[int, ...]  # partitions that have been added, perhaps with rows that no change has announced
 
     def spans(self) -> Iterator[tuple[int, int]]:
@@ -62,27 +64,27 @@ class Refresher:
         if self.target.value(f"SELECT count(*) FROM {self.target_sql} WHERE {written.condition}") != written.rows:
             raise CannotResume("the copied rows have been changed on the target")
         finished = f"{row_filter} AND ({' OR '.join(spans)})"
-        is_new = f"tableoid = ANY ({literal(list(refresh.new_leaves))}::oid[])"
         gained = 0
         try:
             if refresh.key:
                 keys = self.progress.changed_keys_sql(len(refresh.key))
                 changed = f"{written.condition} AND {among_on_target(refresh.key, keys)}"
                 gained -= self.target.run(f"DELETE FROM {self.target_sql} WHERE {changed}")
-                gained += self._copy_changed(refresh.key, keys, f"{finished} AND NOT {is_new}")
-        except psycopg.DataError as error:  # such as a key with an enum's former label
+                in_old_leaves = "".join(f" AND tableoid <> {leaf:d}" for leaf in refresh.new_leaves)
+                gained += self._copy_changed(refresh, keys, finished + in_old_leaves)
+            if refresh.new_leaves:
+                gained += self.copy_rows(f"{finished} AND tableoid = ANY ({literal(list(refresh.new_leaves))}::oid[])")
+        except (psycopg.DataError, psycopg.ProgrammingError) as error:  # such as an enum's former label, or a privilege
             raise CannotResume(describe(error)) from None
-        if refresh.new_leaves:
-            gained += self.copy_rows(f"{finished} AND {is_new}")
         # Counting costs little beside copying, and shows rows that have come, gone or moved with no trace in the log.
         counts = (f"SELECT count(*) FROM {self.table.sql} WHERE {row_filter} AND {span}" for span in spans)
         if sum(map(self.source.value, counts)) != written.rows + gained:
             raise CannotResume("the publisher's log does not account for all its rows")
         return gained
 
-    def _copy_changed(self, key: Key, keys_sql: str, condition: str) -> int:
-        rows = 0
+    def _copy_changed(self, refresh: Refresh, keys_sql: str, condition: str) -> int:
+        rows, count = 0, max(1, min(KEYS_IN_A_QUERY, _KEY_BYTES_IN_A_QUERY // refresh.longest_key))
         self.target.run(f"DECLARE changed_keys NO SCROLL CURSOR FOR {keys_sql}")
-        while keys := self.target.rows(f"FETCH {KEYS_IN_A_QUERY:d} FROM changed_keys"):
-            rows += self.copy_rows(f"{condition} AND {among_on_source(self.table, key, keys)}")
+        while keys := self.target.rows(f"FETCH {count:d} FROM changed_keys"):
+            rows += self.copy_rows(f"{condition} AND {among_on_source(self.table, refresh.key, keys)}")
         return rows

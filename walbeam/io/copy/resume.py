@@ -93,7 +93,7 @@ class Resumer:
                 continue
             layout, keys = stored_layouts[oid], changed[oid]
             new_leaves = tuple(leaf for leaf in copy.table.leaves if str(leaf) not in layout.shape["files"])
-            refresh = Refresh(tuple(layout.finished), keys.key if keys.changes else (), new_leaves)
+            refresh = Refresh(tuple(layout.finished), keys.key if keys.changes else (), keys.longest_key, new_leaves)
             resumed[oid] = replace(copy, pages=layout.pages, ranges=layout.ranges, refresh=refresh)
             counts = (len(layout.finished), layout.ranges, keys.changes)
             log.info("Resuming the copy of %s after %d of %d ranges. Changes since: %d.", label, *counts)
@@ -120,8 +120,10 @@ class Resumer:
 
 
 def _obstacle(copy: TableCopy, layout: Layout | None) -> str | None:
-    if layout is None or copy.shape is None:
-        return "what it has written cannot be brought up to date"
+    if copy.shape is None:
+        return "it has a step, a change log or a single range, or not all its changes are published"
+    if layout is None:
+        return "its earlier attempt has left nothing to resume from"
     if difference := next(
         (text for part, text in _DIFFERENCES.items() if layout.shape[part] != copy.shape[part]), None
     ):

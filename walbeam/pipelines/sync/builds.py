@@ -10,7 +10,8 @@ from __future__ import annotations
 import logging
 import threading
 from collections import Counter, defaultdict, deque
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from functools import cache, partial
 from queue import Empty, PriorityQueue
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from psycopg import errors
 from walbeam.errors import RefusedError, WalbeamError
 from walbeam.io.copy.index_steps import split_index
 from walbeam.io.copy.validation import is_validation, prepare_validation
-from walbeam.io.postgres.connections import Connection, describe, is_transient
+from walbeam.io.postgres.connections import Connection, connect, describe, is_transient
 from walbeam.io.state.lease import connect_writer, end_backends
 from walbeam.io.state.store import UNCOPIED, DeferredStep, Store, TableState
 from walbeam.pipelines.context import Context
@@ -164,12 +165,11 @@ class Builds:
 
     def _work(self) -> None:
         """Go on until there is nothing to do, or a step fails."""
-        target = None
         with ExitStack() as ending:
+            connection = cache(partial(self._connect, ending))
             while task := self._next_task():
                 try:
-                    target = target or self._connect(ending)
-                    self._build(target, task)
+                    self._build(connection(as_writer=not task.step.is_statistics), task)
                 except (WalbeamError, psycopg.Error) as error:
                     self._outcomes.append((task.step, error))
                     break
@@ -185,11 +185,14 @@ class Builds:
             return None
         return None if self._stop.is_set() else task
 
-    def _connect(self, ending: ExitStack) -> Connection:
-        subscription = self._context.subscription
-        target = ending.enter_context(
-            closing(connect_writer(subscription.target, subscription.name, "build", self._stop))
-        )
+    def _connect(self, ending: ExitStack, as_writer: bool) -> Connection:
+        """A writer takes one of the target's few replication origins, which ANALYZE does not need."""
+        dsn, name = self._context.subscription.target, self._context.subscription.name
+        if as_writer:
+            target = connect_writer(dsn, name, "build", self._stop)
+        else:
+            target = connect(dsn, "target", "statistics", stop=self._stop)
+        ending.callback(target.close)
         self._backends.add(target.info.backend_pid)
         ending.callback(self._backends.discard, target.info.backend_pid)
         target.configure({"lock_timeout": _LOCK_TIMEOUT})

@@ -135,6 +135,7 @@ class CopyRound:
         context = self._context
         published = {table.oid: table for table in published_tables(source, context.stored.publications)}
         sizes = ranges.measure(source, (published[oid] for oid in self.attempts if oid in published))
+        toast_pages = ranges.measure_toast(source, sizes)
         names = [context.rename(TableName(row.schema_name, row.table_name)) for row in self._tables]
         targets = describe_tables(store.connection, names)
         uncreated: dict[int, Exception] = {}
@@ -155,7 +156,8 @@ class CopyRound:
                     raise uncreated.get(row.source_oid) or missing_table(name)
                 if table.all_leaves != table.leaves:
                     log.warning("%s has unlogged or foreign partitions, whose changes are never sent.", table.label)
-                copy = ranges.plan_copy(table, row.attempt, target, sizes, not foreign.isdisjoint(target.family))
+                to_foreign = not foreign.isdisjoint(target.family)
+                copy = ranges.plan_copy(table, row.attempt, target, sizes, toast_pages, to_foreign)
                 if target.oid in of_extensions:  # its rows are replaced in one transaction
                     copy = replace(copy, ranges=1, of_extension=True)
                 # A step may alter keys, and a change log promises the rows of one snapshot. So neither can resume.
