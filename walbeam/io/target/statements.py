@@ -219,7 +219,10 @@ class Statements:
         if mapping.table.matching is Matching.KEY and not mapping.contested:
             return "", rows, f"{search.looks_up(_key_of_set, nested_loop=True)} AND {rest}", types
         if mapping.table.matching is Matching.KEY:
-            rows += f", LATERAL ({self._probe_for_set(ROW_PLACE, pruning)}) found"
+            # The partition columns come with the ctid, so that it is looked for in one partition only.
+            routes = sorted({f"{self._stored(lookup.column)} AS k{lookup.column}" for lookup in mapping.pruning})
+            rows += f", LATERAL ({self._probe_for_set(', '.join([ROW_PLACE, *routes]), pruning)}) found"
+            in_partition = search.in_partition_of(lambda place: f"found.k{place}::{mapping.columns[place].type_sql}")
             return "", rows, f"t.ctid = found.place AND t.tableoid = found.part AND {in_partition} AND {rest}", types
         # Identical rows are numbered on both sides, so each change gets one of its own. A FULL JOIN is no nested loop.
         numbered = "SELECT *, row_number() OVER (PARTITION BY image) AS duplicate FROM"
