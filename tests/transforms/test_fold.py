@@ -87,7 +87,9 @@ def test_folding_equals_replay(database, cleanup, monkeypatch, shape):
     schema, key, full = SHAPES[shape]
     database.sql(schema)
     catalog = cleanup.enter_context(closing(connect(database.dsn, "target", "test")))
-    mappings = Mappings(catalog, {1: Subscribed(TableName("public", "t"))}, [], {}, lambda name: name, False)
+    mappings = Mappings(
+        catalog, {1: Subscribed(TableName("public", "t"))}, [], {}, lambda name: name, False, "", lambda *_: None
+    )
     tables = {1: mappings.resolve(pgoutput.relation(1, "t", COLUMNS, COLUMNS if full else key, full), 1)}
     destination = Destination(
         database.dsn, ProgressRow("test", "test", 0), mappings, lambda conflict: Action.STOP, plan

@@ -20,6 +20,7 @@ from walbeam.errors import Feature, PrerequisiteError, TransientError
 from walbeam.io.backlog import Backlog
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe, is_transient
+from walbeam.io.postgres.declared_types import DeclaredType, declared_type
 from walbeam.io.source import slots, sql_decoding
 from walbeam.io.source.pgoutput_options import PgoutputOptions
 from walbeam.io.source.publications import PublishedTable, base_types
@@ -86,7 +87,13 @@ class Stream:
         catalog = connect(subscription.target, "target", "catalog", patience_s=SILENCE_LIMIT_S)
         resources.callback(catalog.close)
         binary = Feature.BINARY not in plan.without
-        mappings = Mappings(catalog, plan.subscribed, plan.published, base_types(source), plan.rename, binary)
+
+        def publishers_type(oid: int, modifier: int) -> DeclaredType | None:
+            with closing(connect_source("catalog")) as connection:
+                return declared_type(connection, oid, modifier)
+
+        tables = (plan.subscribed, plan.published, base_types(source), plan.rename)
+        mappings = Mappings(catalog, *tables, binary, subscription.name, publishers_type)
         self.binary = mappings.binary
 
         progress = ProgressRow(subscription.name, plan.slot, plan.owner)

@@ -140,6 +140,11 @@ def declared_columns(connection: Connection, oids: Iterable[int]) -> dict[int, d
     return columns
 
 
+def column_types(connection: Connection, oid: int) -> dict[str, DeclaredType]:
+    """Unlike `declared_columns`, this leaves the connection's open transaction as it is."""
+    return {name: DeclaredType(*type_fields) for _, name, type_fields, *_ in connection.rows(_COLUMNS, [oid])}
+
+
 def declared_type(connection: Connection, oid: int, modifier: int) -> DeclaredType | None:
     """None if the type has been dropped."""
     fields = connection.value(_ONE_TYPE, oid, modifier)

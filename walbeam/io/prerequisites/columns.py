@@ -69,7 +69,7 @@ class TypeAdvice:
                 sql += f"CREATE TYPE {sent.base_sql} AS ENUM ({', '.join(map(literal, sent.labels))});"
             else:
                 return "text"  # it holds any value, and needs no definition that could fail
-            self.problems.append(Problem("target", f"The target has no type {sent.base_sql}.", sql, False, True))
+            self.problems.append(Problem("target", f"The target has no type {sent.base_sql}.", sql, False, recurs=True))
         return sent.base_sql + "[]" * sent.is_array
 
 
@@ -170,7 +170,7 @@ def _misfits(
         # The stream reads each value from its text, and many pairs of types have no cast.
         value = quote(name) + "::text" * (not own.type.has_cast_to(original.type))
         recurs = bool(history and history.has_outgrown(own.type))
-        yield Problem("target", cause, f"{alter} TYPE {wide} USING {value}::{wide};", False, recurs)
+        yield Problem("target", cause, f"{alter} TYPE {wide} USING {value}::{wide};", False, recurs=recurs)
     if own.not_null and not original.not_null:
         yield Problem("target", f"{subject} is NOT NULL only on the target.", f"{alter} DROP NOT NULL;", False)
 

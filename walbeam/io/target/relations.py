@@ -13,11 +13,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from walbeam.errors import Feature, PrerequisiteError, RestartNeeded
-from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
+from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.postgres.connections import Connection
+from walbeam.io.postgres.declared_types import DeclaredType
 from walbeam.io.postgres.types import TEXT, streams_in_binary
 from walbeam.io.source.publications import PublishedTable
+from walbeam.io.state.store import Store
+from walbeam.io.target.column_history import ColumnHistory
 from walbeam.io.target.mapping import Mapping, map_table
+from walbeam.io.target.truncation import refusing_sql
 from walbeam.protocol import messages
 from walbeam.protocol.lsn import END_OF_LOG
 from walbeam.protocol.messages import Relation
@@ -50,7 +54,11 @@ class Mappings:
         base_types: dict[int, int],
         rename: Callable[[TableName], TableName],
         allow_binary: bool,
+        subscription: str,
+        publishers_type: Callable[[int, int], DeclaredType | None],
     ) -> None:
+        self._store = Store(connection, subscription)
+        self._history = ColumnHistory(self._store, publishers_type)
         self._connection = connection
         self._subscribed = subscribed
         self._base_types = base_types
@@ -80,7 +88,7 @@ class Mappings:
             (target,) = self._find_targets(self._connection, [relation])
         if target is None and not subscribed.published:
             return END_OF_LOG  # it is gone on both sides
-        return self._note(definition, target)
+        return self._note(self._connection, definition, target)
 
     def misfits(self, run: Run) -> dict[int, Misfit]:
         found = {relid: self._by_version[table.version] for relid, table in run.tables.items()}
@@ -98,7 +106,13 @@ class Mappings:
         """The run with its tables as this connection sees them now: itself, if they are as it has them."""
         targets = self._find_targets(connection, [_decode(table.definition) for table in run.tables.values()])
         pairs = zip(run.tables.items(), targets, strict=True)
-        return _with_tables(run, {relid: self._note(table.definition, target) for (relid, table), target in pairs})
+        return _with_tables(
+            run, {relid: self._note(connection, table.definition, target) for (relid, table), target in pairs}
+        )
+
+    def instead_of_truncate(self, tables: list[Table]) -> str | None:
+        """A statement that fails with the reason, if these tables must not be emptied."""
+        return refusing_sql(self._store, [self[table].target.name for table in tables])
 
     def _find_targets(self, connection: Connection, relations: list[Relation]) -> list[TargetTable | None]:
         # A backlog can still use a table's old name, and the target may not have followed a renaming yet.
@@ -109,23 +123,26 @@ class Mappings:
         found = describe_tables(connection, list({name for both in names for name in both}))
         return [found.get(stored) or found.get(sent) for stored, sent in names]
 
-    def _note(self, definition: bytes, target: TargetTable | None) -> Table:
+    def _note(self, connection: Connection, definition: bytes, target: TargetTable | None) -> Table:
         key = (definition, target and (target.oid, target.name, target.stamp))
         with self._lock:
             if key not in self._known:
-                self._known[key], mapping = self._map(definition, target, len(self._by_version))
+                self._known[key], mapping = self._map(connection, definition, target, len(self._by_version))
                 self._by_version.append(mapping)
             table = self._newest[definition] = self._known[key]
         return table
 
-    def _map(self, definition: bytes, target: TargetTable | None, version: int) -> tuple[Table, Mapping | Misfit]:
+    def _map(
+        self, connection: Connection, definition: bytes, target: TargetTable | None, version: int
+    ) -> tuple[Table, Mapping | Misfit]:
         relation = _decode(definition)
         name = self._subscribed[relation.relid].name
-        if self.binary and not all(self._agree(column.name, column.type_oid, target) for column in relation.columns):
-            raise RestartNeeded(f"A column of {name} needs the text format.", {Feature.BINARY})
         try:
             if target is None:
-                raise missing_table(self._rename(name))
+                raise PrerequisiteError(f"The target has no table {self._rename(name)}.")
+            relation = self._history.fit(connection, relation, target)
+            if self.binary and not all(self._agree(each.name, each.type_oid, target) for each in relation.columns):
+                raise RestartNeeded(f"A column of {name} needs the text format.", {Feature.BINARY})
             mapping = map_table(relation, definition, target, version, self.binary)
         except PrerequisiteError as problem:
             types = (TEXT,) * len(relation.columns)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from walbeam.io.postgres.catalog import TargetColumn
 from walbeam.io.postgres.connections import Connection, literal, quote
 from walbeam.io.verify.unordered import UnorderedTypes
+from walbeam.protocol.encodings import SQL_ASCII
 
 _FIRST_USER_OID = 10000
 _INTEGERS = {"smallint", "integer", "bigint"}
@@ -29,9 +30,9 @@ class Dialects:
         encodings, hashes, zones, casts = zip(*sides, strict=True)
         self.source_zone: str = zones[0]
         self.target_zone: str = zones[1]
-        self._same_encoding = len(set(encodings)) == 1
-        self._same_hash = self._same_encoding and len(set(hashes)) == 1
-        self._hashed_encoding = encodings[0] if self._same_encoding else "UTF8"
+        self._same_bytes = encodings[0] in (encodings[1], SQL_ASCII)  # nothing is converted on the way
+        self._same_hash = self._same_bytes and len(set(hashes)) == 1
+        self._hashed_encoding = "getdatabaseencoding()" if self._same_bytes else "'UTF8'"
         self._users_casts = {type_sql for own in casts for type_sql in own}  # from text
         self._unordered = UnorderedTypes(source), UnorderedTypes(target)
 
@@ -39,7 +40,7 @@ class Dialects:
         """64 bits. PostgreSQL's own hash is several times faster, and hash partitions pin it across versions."""
         if self._same_hash:
             return f"hashtextextended({text}, {seed:d})"
-        digest = f"sha256(convert_to('{seed:d}' || {text}, {literal(self._hashed_encoding)}))"
+        digest = f"sha256(convert_to('{seed:d}' || {text}, {self._hashed_encoding}))"
         return f"bit_in(textout('x' || encode(substr({digest}, 1, 8), 'hex')), 0, 64)::int8"
 
     def zone_for(self, pairs: Iterable[tuple[TargetColumn, TargetColumn]]) -> str:
@@ -52,7 +53,7 @@ class Dialects:
     def spell(self, sent: TargetColumn, stored: TargetColumn) -> tuple[str, str]:
         """Give the expressions for a column on the publisher and on the target, whose table has the alias `t`."""
         column = quote("t", sent.name)
-        if not self._same_encoding and (in_order := self._spell_in_order(column, sent, stored)):
+        if not self._same_bytes and (in_order := self._spell_in_order(column, sent, stored)):
             return in_order
         is_array = sent.type_sql.endswith("[]")
         if is_array != stored.type_sql.endswith("[]"):

@@ -7,7 +7,6 @@ their key, and a few unequal buckets are split again until they are small enough
 
 from __future__ import annotations
 
-import codecs
 import tempfile
 import threading
 from collections import Counter, defaultdict
@@ -25,6 +24,7 @@ from walbeam.io.postgres.connections import Connection, Side, connect, describe,
 from walbeam.io.source.publications import PublishedTable, row_filter
 from walbeam.io.verify import inclusion
 from walbeam.options import Subscription
+from walbeam.protocol import encodings
 
 SIDES: tuple[Side, Side] = ("publisher", "target")
 _BUCKET_BITS = 12
@@ -135,8 +135,8 @@ class Reader:
         key = f"convert_to(left({scan.key_text}, {_KEY_LENGTH}), getdatabaseencoding())"
         columns = f"{scan.key_hash}, {scan.row_hash}, {key}, count(*)"
         rows = self._select(pair, columns, _within(scan, bits, among), f"GROUP BY 1, 2, 3 LIMIT {10 * _LISTED_ROWS}")
-        codec = _codec(self._connect().value("SELECT getdatabaseencoding()"))
-        return [(*hashes, key.decode(codec, "backslashreplace"), count) for *hashes, key, count in rows]
+        encoding = self._connect().value("SELECT getdatabaseencoding()")
+        return [(key_hash, row_hash, encodings.decode(key, encoding), n) for key_hash, row_hash, key, n in rows]
 
     def row_hashes(self, pair: TablePair, buckets: int) -> Iterator[tuple[int, bytes]]:
         """All rows' hashes, range by range, each with its bucket."""
@@ -176,14 +176,6 @@ class Reader:
             raise
         cursor.nextset()
         return cursor.fetchall()
-
-
-def _codec(encoding: str) -> str:
-    """Python's name for a server encoding. SQL_ASCII most often holds UTF-8."""
-    try:
-        return codecs.lookup(encoding.replace("WIN", "cp").replace("KOI8", "koi8_")).name
-    except LookupError:
-        return "utf-8"
 
 
 def _bucket(scan: Scan, bits: int) -> str:

@@ -154,7 +154,8 @@ class _Inspection:
         self.problems += [Problem("target", f"{label}: {text}", fatal=False) for label, text in drift.unsent.items()]
         if gaps := describe_gaps(store, published_tables(source, stored.publications), rename):
             self.problems.append(Problem("target", gaps))
-        if self._running and not self.problems and (refusal := self._lasting_refusal(store)):
+        seems_well = all(problem.optional for problem in self.problems)
+        if self._running and seems_well and (refusal := self._lasting_refusal(store)):
             self.problems.append(Problem("target", " ".join(refusal.splitlines())))
 
     def _lasting_refusal(self, store: Store) -> str | None:

@@ -16,6 +16,7 @@ from walbeam.io.source.reader import Halt
 from walbeam.io.state.store import IN_MAIN_STREAM, StoredTable, TableState
 from walbeam.options import Streaming, parse_streaming
 from walbeam.pipelines.context import Context
+from walbeam.pipelines.follow.advice import with_advice
 from walbeam.pipelines.follow.follower import Follower, Restarts
 from walbeam.pipelines.retries import Retries
 from walbeam.protocol.lsn import format_lsn
@@ -181,6 +182,7 @@ class MainStream:
         if isinstance(error, RefusedError):
             context.store.count(error.conflict or "apply_error")
             context.store.update(refused_lsn=error.lsn or None)
+        error = with_advice(context, error)
         if not context.may_retry(error):
             raise error
         self._note_failure(error)

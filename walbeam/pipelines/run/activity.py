@@ -62,11 +62,10 @@ class _Pace:
 
 
 class Activity:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, drift: DriftWatch) -> None:
         self._context = context
         self._pace = _Pace(context)
-        self._drift = DriftWatch(context)
-        self._uncopied: set[int] = set()
+        self._drift = drift
         self._stored: dict[str, Any] = {}
         self._stored_at = 0.0
         self._logged_at = time.monotonic()
@@ -75,10 +74,6 @@ class Activity:
         self._copies: dict[int, tuple[int, int]] = {}  # rows done and expected
 
     def report(self, followers: list[Follower], unsettled: list[StoredTable], is_failing: bool) -> None:
-        uncopied = {row.source_oid: row for row in unsettled if row.state == TableState.INIT}
-        self._drift.note_copies([row for oid, row in uncopied.items() if oid not in self._uncopied])
-        self._uncopied = set(uncopied)
-        self._drift.attend()
         self._show_copies(unsettled)
         waits = [wait for follower in followers for wait in follower.waits]
         for wait in set(waits) - self._waits:

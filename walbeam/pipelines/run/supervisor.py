@@ -27,6 +27,7 @@ from walbeam.pipelines.follow.main_stream import MainStream
 from walbeam.pipelines.run.activity import Activity
 from walbeam.pipelines.sync.builds import Builds
 from walbeam.pipelines.sync.copies import Copies
+from walbeam.pipelines.sync.drift_watch import DriftWatch
 from walbeam.pipelines.sync.handover import Handover
 from walbeam.pipelines.sync.membership import reconcile
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
@@ -54,7 +55,8 @@ class Supervisor:
         self._main_stream = MainStream(context)
         self._handover = Handover(context, self._main_stream, self._copies)
         self._builds = Builds(context)
-        self._activity = Activity(context)
+        self._drift = DriftWatch(context)
+        self._activity = Activity(context, self._drift)
         self._pause = PauseWatch(context.store.connection, context.store.name)
         self._fingerprint: object = None
         self._next_membership: dict[int, set[str]] | None = None
@@ -83,6 +85,7 @@ class Supervisor:
         context.stored = self._store.subscription()
         copies.collect()
         self._look_at_tables()
+        self._drift.attend()
         unsettled = self._settle(self._store.unsettled_tables())
         copies.attend(unsettled)
         halted = main_stream.attend(unsettled)
@@ -100,6 +103,7 @@ class Supervisor:
         due = copies.due(unsettled)
         if due and main_stream.follower:
             handover.keep_log()
+        self._drift.note_copies(due)
         copies.start(due, main_stream.position if due else 0)
         syncing = bool(copies.floors) or any(row.state in BEHIND for row in unsettled)
         pause_lsn = self._pause.requested()
