@@ -120,6 +120,7 @@ def test_rows_that_are_cut_into_slices_and_files_to_save_memory_are_logged_once(
         monkeypatch.setattr(module, "BATCH_SIZE", 100_000)
     monkeypatch.setattr(table_files, "MOST_COLUMN_CHUNKS", 300)
     monkeypatch.setattr(table_files, "MOST_WAITING", 50_000)
+    monkeypatch.setattr(table_files, "LARGE_VALUES", 200_000)
     small = [f"small{number}" for number in range(4)]
     pair.create(f"{TABLE}; " + "".join(f"create table {name} (like t including all);" for name in small))
     pair.both("alter table t " + ", ".join(f"add c{number} int" for number in range(100)))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from walbeam.protocol.cells import Cells, count_changes
 
-BATCH_SIZE = 16 << 20  # by the measure of `size_of`
+BATCH_SIZE = 8 << 20  # by the measure of `size_of`
 _CELL_SIZE, _ROW_SIZE = 8, 32
 SLICE_CELLS = 1 << 20
 

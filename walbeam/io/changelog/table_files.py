@@ -14,7 +14,8 @@ from walbeam.protocol.messages import Relation
 
 # Until a file ends, its writer keeps about a kilobyte for each column of each row group. This many may be kept at once.
 MOST_COLUMN_CHUNKS = 20_000
-MOST_WAITING = 4 * BATCH_SIZE  # in all tables of a part
+MOST_WAITING = 64 << 20  # in all tables of a part
+LARGE_VALUES = 32 << 20  # more than a batch and a block together, so only a very large row gets there
 _WRITER_CHUNKS = 200  # what a writer itself takes, in that unit
 _EMPTY_COLUMN_SIZE = 256
 
@@ -37,7 +38,7 @@ class TableFiles:
         """Write the waiting rows as a row group. Very large values get a file of their own."""
         if not self.cells.rows:
             return
-        large_values = sum(values.size for values in self.cells.values) > 2 * BATCH_SIZE
+        large_values = sum(values.size for values in self.cells.values) > LARGE_VALUES
         cells, self.cells = self.cells, Cells(self.cells.width)
         if large_values:
             self.end_file()
