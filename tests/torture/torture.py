@@ -120,7 +120,7 @@ class Torture:
     def _check_progress(self):
         """The load never rests, so neither may the stored position, whatever faults come in between."""
         position = self._on_target("select lsn from walbeam.progress where slot = %s", self._pair.name)
-        if position not in (None, self._position):
+        if self._position is None or position not in (None, self._position):  # the clock starts with the stream
             self._position, self._moved_at = position, time.monotonic()
         assert time.monotonic() - self._moved_at < LONGEST_STALL_S, f"the stream has stalled at {self._position}"
 
