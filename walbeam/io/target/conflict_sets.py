@@ -23,7 +23,7 @@ from walbeam.io.target.bind import for_set, labels_for
 from walbeam.io.target.conflicts import RELEASE, SAVEPOINT, UNDO, ConflictContext, result_text
 from walbeam.io.target.statements import SetForm, Statements
 from walbeam.options import Action, Conflict
-from walbeam.protocol.arrays import binary_array
+from walbeam.protocol.arrays import binary_array, elements
 from walbeam.protocol.batches import Copy, Delete, InOrder, Insert, Operation, ProbeAbsent, Update
 from walbeam.protocol.changes import UNCHANGED, Change, read_at, transaction_starts
 from walbeam.protocol.lsn import format_lsn
@@ -104,7 +104,15 @@ class SetResolver:
             self._context.pipeline.run(RELEASE)
         else:
             (done,) = self._labelled(self._context.binder.for_keyed(self._run, operation, True), operation.rows, 1)
-            self._unfold(operation, ~done)
+            if done.all():
+                return
+            if isinstance(operation, Delete) and len(operation.sources) == 8 * operation.rows:  # nothing was folded
+                statements = self._context.binder.statements(self._run.tables[operation.relid])
+                offsets = np.frombuffer(operation.sources, ">u4")[1::2].tolist()
+                rows = _Rows(statements, [elements(keys) for keys in operation.keys], {}, offsets)
+                self._change("delete", rows.where(~done), is_first=True)
+            else:
+                self._unfold(operation, ~done)
 
     def _can_judge(self, operation: Delete | Update | Insert | Copy) -> bool:
         mapping = self._context.binder.statements(self._run.tables[operation.relid]).mapping
@@ -160,7 +168,10 @@ class SetResolver:
 
     def _change(self, kind: str, rows: _Rows, is_first: bool) -> None:
         statements = rows.statements
-        present, foreign = self._inspect(rows, statements.inspect_set, (), 2)
+        if is_first and kind == "delete" and statements.deletes_any_row:  # so those that are left are missing
+            present, foreign = np.zeros((2, len(rows.offsets)), bool)
+        else:
+            present, foreign = self._inspect(rows, statements.inspect_set, (), 2)
         if is_first and (present & ~foreign).any():  # the operation has passed over it for another reason
             raise _NeedsReplay
         missing = rows.where(~present)

@@ -52,6 +52,8 @@ class Statements:
         self._stored = self._search.stored
         self._table = self._search.table
         self._names = [quote(column.name) for column in mapping.columns]
+        # Whether a set DELETE finds each row that is there: by its key, and whoever wrote it.
+        self.deletes_any_row = mapping.table.matching is Matching.KEY and not (mapping.contested or origin_prefix)
         self._origin_prefix = origin_prefix
         self._by_leaf = [Statements(own, origin_prefix) for own in mapping.by_leaf]
         self._foreign = "false"
