@@ -39,6 +39,12 @@ class RefusedError(WalbeamError):
         self.xid = 0  # the publisher's, unless the transaction came in a block
 
 
+class DifferenceError(WalbeamError):
+    """The target is not what the publisher is."""
+
+    exit_status = 4
+
+
 class Feature(Enum):
     """What a stream can do without, at a cost in speed."""
 

@@ -150,7 +150,8 @@ class RunOptions:
     origin: Origin | None = None
     failover: bool | None = None
     copy_data: bool = True
-    copy_schema: bool = False
+    copy_schema: bool | None = None
+    no_owner: bool | None = None
     disable_on_error: bool = False
     on_conflict: Mapping[Conflict, Action] = field(default_factory=dict)
 

@@ -63,7 +63,12 @@ demanding_options = together(
     _option(
         "--copy-data/--no-copy-data", default=True, help="Whether the first run copies the rows that are there already."
     ),
-    _option("--copy-schema", is_flag=True, help="Create missing tables with pg_dump."),
+    _option(
+        "--copy-schema/--no-copy-schema",
+        default=None,
+        help="Create what the target lacks, with its owners and grants. It is stored.",
+    ),
+    _option("--no-owner", is_flag=True, default=None, help="Leave what --copy-schema creates to the target's role."),
 )
 
 

@@ -1,7 +1,6 @@
-import subprocess
-
 import pytest
 
+from tests.support.dumps import definitions
 from tests.support.migration import GATE, counter_table, load, shut, states, use_pg_dump, wait_ready
 from walbeam.demo.servers import find_programs
 
@@ -52,14 +51,6 @@ OBJECTS = """
 FOREIGN_KEYS = "select conname, convalidated from pg_constraint where contype = 'f' and connamespace = 2200"
 
 
-def definitions(database):
-    options = ["--schema-only", "--no-owner", "--no-acl", "--no-publications", "--exclude-schema=walbeam"]
-    dump = subprocess.run(
-        [find_programs().directory / "pg_dump", *options, database.dsn], capture_output=True, check=True
-    )
-    return [line for line in dump.stdout.decode().splitlines() if line and not line.startswith(("--", "\\"))]
-
-
 @pytest.mark.parametrize(
     ("server", "by_root", "options"),
     [("publisher", False, []), ("old_publisher", True, []), ("publisher", True, ["--no-copy-data"])],
@@ -72,7 +63,7 @@ def test_the_target_gets_the_publishers_definitions(request, make_pair, server, 
 
     log = pair.walbeam.sync("--copy-schema", *options).stderr
 
-    assert definitions(pair.target) == definitions(pair.source)
+    assert definitions(pair.target, "--no-owner", "--no-acl") == definitions(pair.source, "--no-owner", "--no-acl")
     assert "Left out" not in log
     assert not pair.target.sql("select from pg_index where not indisvalid union all select from pg_publication")
     if options:

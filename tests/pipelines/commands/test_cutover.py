@@ -1,3 +1,5 @@
+import re
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,12 +33,12 @@ SHARED_SCHEMA = """
     create table ahead (id serial)"""
 
 
-def test_moves_every_sequence_behind_a_column(each_pair):
+def test_moves_every_sequence(each_pair):
     pair = each_pair
     pair.both(SHARED_SCHEMA)
     pair.source.sql("create table renamed (id serial); create table only_here (id int)")
     pair.target.sql("""
-        create sequence another_name; create table renamed (id int default nextval('another_name'));
+        create sequence another_name; create table renamed (id int not null default nextval('another_name'));
         create table only_here (id serial); select setval('ahead_id_seq', 500)""")
     by_root = pair.source.value("select current_setting('server_version_num')::int >= 150000")
     pair.publish(f"for all tables with (publish_via_partition_root = {by_root})")
@@ -53,9 +55,9 @@ def test_moves_every_sequence_behind_a_column(each_pair):
     pair.target.sql("insert into first values (60)")
     pair.walbeam("resync", "first")
 
-    assert "Sequences moved: 15 of 17" in pair.walbeam("cutover").stdout
+    assert "Sequences moved: 16 of 18" in pair.walbeam("cutover").stdout
     pair.assert_equal()
-    assert "Sequences moved: 0 of 17" in pair.walbeam("cutover").stdout
+    assert "Sequences moved: 0 of 18" in pair.walbeam("cutover").stdout
     expected = {
         "serials_id_seq": 6,
         "serials_always_seq": 6,
@@ -74,7 +76,7 @@ def test_moves_every_sequence_behind_a_column(each_pair):
         "only_here_id_seq": 9,
         "untouched_id_seq": 1,
         "ahead_id_seq": 501,
-        "unrelated": 1,
+        "unrelated": 2,
     }
     assert {name: pair.target.value("select nextval(%s)", [name]) for name in expected} == expected
 
@@ -118,10 +120,87 @@ def test_a_sequence_that_is_too_narrow_fails_the_cutover(pair):
     pair.walbeam.sync("--on-conflict", "update_missing=skip")
     assert "public.t_id_seq has no value left" in pair.walbeam("cutover", expect=2).stderr
     pair.target.sql("alter sequence t_id_seq as bigint")
-    result = pair.walbeam("cutover")
-    assert "continues at 40001" in result.stdout and "yourself: public.loose." in result.stderr
+    said = pair.walbeam("cutover", expect=4).stdout
+    assert "continues at 40001" in said and "the sequence public.loose" in said
     pair.source.sql("insert into t values (1)")
     assert "does not catch up in its place" in pair.walbeam("cutover", expect=2).stderr
+
+
+ALIKE = """
+    create type mood as enum ('sad');  create type spot as (x int);
+    create table t (id int, kind varchar(9) check (kind in ('a', 'b')), at timestamptz default '2020-01-01 00:00+00');
+    create index on t (id) where kind in ('a') and id between 1 and 9 and id > 0;
+    create view same as select id, 'x', current_date from t where kind in ('a', 'b') union select 1, 'y', null;
+    create view changed as select id from t;
+    create function changed(json) returns int language sql as 'select 1';
+    create table parted (id int) partition by list (id);
+    create table dropped partition of parted for values in (1);
+    create table detached partition of parted for values in (2)"""
+
+
+def test_lists_all_that_the_target_lacks(old_pair):
+    pair = old_pair
+    pair.create(ALIKE)
+    pair.source.sql("alter table t add constraint one_name primary key (id)")
+    pair.target.sql(f"""
+        alter table t add constraint another_name primary key (id), add own int;  create view own as select;
+        create table own_partition partition of parted for values in (3);
+        alter database {pair.target.name} set timezone = 'Asia/Tokyo'""")
+    pair.walbeam.sync()
+    pair.walbeam("cutover")
+
+    pair.source.sql("""
+        create or replace view changed as select id from t where id > 0;  create view added as table t;
+        create or replace function changed(json) returns int language sql as 'select 2';
+        alter type mood add value 'glad';  alter type spot add attribute y int;  create extension citext;
+        create unique index by_kind on t (kind);  alter table t alter kind set default 'a', alter at set not null;
+        alter table t enable row level security;  create policy own on t using (id > 0);
+        create trigger quiet before update on t for each row execute function suppress_redundant_updates_trigger();
+        create unlogged table cache (id int primary key);
+        drop table dropped;  alter table parted detach partition detached""")
+    said = pair.walbeam("cutover", expect=4).stdout
+
+    listed = {re.split("[:,]", line)[0] for line in re.findall("^  the (.*)", said, re.MULTILINE)}
+    assert listed == {
+        *("view public.changed", "view public.added", "function public.changed(json)", "extension citext"),
+        *("value 'glad' of public.mood", "column public.spot.y", "index public.by_kind", "table public.cache"),
+        *("default of public.t.kind", "NOT NULL of public.t.at", "row security of public.t"),
+        *("policy own on public.t", "trigger quiet on public.t"),
+        *(f"removal of public.{name} from its parent public.parted" for name in ("dropped", "detached")),
+    }
+    assert "ready for the application" not in said
+    assert "ready for the application" in pair.walbeam("cutover", "--ignore-schema").stdout
+
+
+def test_a_narrow_publication_counts_only_what_it_needs_and_a_rewrite_always_counts(pair):
+    pair.both("create table t (id int primary key, v int)")
+    pair.source.sql("create table other (id int primary key); alter table t add foreign key (v) references other")
+    pair.source.sql("create view unneeded as table other; insert into t values (1)")
+    pair.publish("for table t")
+    pair.walbeam.sync()
+    pair.walbeam("cutover")
+
+    pair.source.sql("""
+        create function next() returns int language sql as 'select 1';
+        alter table t alter id type int using id + 1, alter v set default next()""")
+    assert "the function public.next()" in pair.walbeam("cutover", expect=4).stdout
+    assert "walbeam resync" in pair.walbeam("cutover", "--ignore-schema", expect=4).stdout
+
+
+def test_reverse_changes_nothing_unless_the_way_back_works(pair):
+    pair.create("create table t (id int primary key)")
+    pair.target.sql("alter table t add own int")
+    run = pair.walbeam.start()
+    pair.wait_caught_up()
+
+    assert "Run on the old server" in pair.walbeam("cutover", "--reverse", expect=2).stderr
+    assert run.alive and not pair.target.count("pg_publication")
+
+    pair.source.sql("alter table t add own int")
+    pair.walbeam("cutover", "--reverse")
+    run.wait()
+    assert "Swap --source and --target" in pair.walbeam.sync(expect=2).stderr
+    assert (pair.source.slots(), pair.target.slots()) == ([], [pair.name])
 
 
 positions = st.tuples(st.integers(-99, 99), st.booleans(), st.integers(1, 9))

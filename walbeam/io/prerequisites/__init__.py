@@ -1,5 +1,6 @@
 """What a subscription needs of both servers. `check` lists every problem, and a run refuses the fatal ones."""
 
+from walbeam.io.prerequisites.definitions import definition_problems
 from walbeam.io.prerequisites.identities import missing_publication_problems
 from walbeam.io.prerequisites.problem import Problem, require
 from walbeam.io.prerequisites.room import publisher_room_problems, target_room_problems
@@ -8,6 +9,7 @@ from walbeam.io.prerequisites.tables import table_problems
 
 __all__ = [
     "Problem",
+    "definition_problems",
     "missing_publication_problems",
     "publisher_problems",
     "publisher_room_problems",

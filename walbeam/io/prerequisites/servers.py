@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 
 import psycopg
 
 from walbeam.io.postgres.connections import Connection, quote
 from walbeam.io.prerequisites.problem import Problem, role_of, setting_problem
 from walbeam.io.schema.dump import pg_dump_problems
-from walbeam.io.state.store import SCHEMA
+from walbeam.io.source.slots import find_slot
+from walbeam.io.state.store import SCHEMA, Store
+from walbeam.io.state.stored_settings import WAY_BACK
 from walbeam.options import Origin, RunOptions
 
 _ORIGIN_FUNCTIONS = ("create", "oid", "session_setup", "xact_setup", "drop")
@@ -39,6 +42,16 @@ def server_problems(source: Connection, target: Connection, options: RunOptions)
         yield Problem("target", "The source and the target are the same database. Point --target at another one.")
     yield from publisher_problems(source, options)
     yield from target_problems(target, options)
+
+
+def reversal_problems(source: Connection, target: Connection, name: str) -> Iterator[Problem]:
+    """A service manager may start the old `walbeam run` again after `cutover --reverse`. It must not subscribe anew."""
+    if not find_slot(target, name):
+        return
+    with suppress(psycopg.errors.InsufficientPrivilege):
+        if (opposite := Store(source, name).find()) and opposite.settings.get(WAY_BACK):
+            cause = f"`walbeam cutover --reverse` has turned the subscription {name} round. Swap --source and --target."
+            yield Problem("target", cause)
 
 
 def publisher_problems(source: Connection, options: RunOptions) -> Iterator[Problem]:

@@ -6,7 +6,6 @@ A table is created bare, in one transaction with the record of all that is put o
 from __future__ import annotations
 
 import logging
-import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,25 +13,23 @@ from contextlib import closing
 
 import psycopg
 
-from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
+from walbeam.errors import PrerequisiteError, WalbeamError
+from walbeam.io.postgres.advisory_locks import holding_lock
 from walbeam.io.postgres.catalog import TableName, describe_tables
 from walbeam.io.postgres.connections import Connection, connect, describe, is_transient, literal, quote
+from walbeam.io.schema.checks import Check, read_checks
 from walbeam.io.schema.dependencies import RELATION, Dependencies
 from walbeam.io.schema.dump import Address, Entry, dump_schema
+from walbeam.io.schema.objects import read_objects
+from walbeam.io.schema.privileges import Privileges
+from walbeam.io.schema.script import Script, export_snapshot, undumpable_tables
 from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state import lock_ids
 from walbeam.io.state.store import Store
+from walbeam.io.state.stored_settings import read_settings
 from walbeam.options import Subscription
 
 log = logging.getLogger(__name__)
-_SETTINGS = "SET LOCAL check_function_bodies = off; SET LOCAL lock_timeout = '3s'"
-_OBSTACLES = """
-    SELECT oid, oid::regclass::text, allowed, quote_ident(current_user)
-    FROM pg_class, has_table_privilege(oid, 'SELECT') allowed
-    WHERE relkind IN ('r', 'p') AND (NOT allowed OR oid IN (
-        SELECT relation FROM pg_locks l JOIN pg_database d ON d.oid = l.database
-        WHERE datname = current_database() AND mode = 'AccessExclusiveLock'))"""
-_ONLY = re.compile(r'^(ALTER TABLE|CREATE (?:UNIQUE )?INDEX (?:(?:"[^"]*")+|\S+) ON) ONLY ')
 
 
 def create_all(
@@ -56,37 +53,31 @@ def create_tables(
     """Give the cause for each table that could not be created."""
     if not missing:
         return {}
-    target = store.connection
-    target.run("SELECT pg_advisory_lock($1::int8)", lock_ids.TABLE_CREATION)
+    target, settings = store.connection, read_settings(store)
     try:
-        with closing(connect(subscription.source, "publisher", "schema", stop=stop)) as source:
-            source.run("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-            snapshot, graph = source.value("SELECT pg_export_snapshot()"), Dependencies(source)
+        with (
+            holding_lock(target, lock_ids.TABLE_CREATION),
+            closing(connect(subscription.source, "publisher", "schema", stop=stop)) as source,
+        ):
+            snapshot, graph = export_snapshot(source), Dependencies(source)
             failures = _unreadable(source, graph, missing)
             readable = [table for table in missing if table.oid not in failures]
             needed = graph.needed(oid for table in readable for oid in (table.oid, *table.all_leaves))
-            present = graph.present_on(target, needed)
+            objects, on_target = read_objects(source), {each.key for each in read_objects(target)}
+            present = {each.address for each in objects if each.key in on_target}
             entries = dump_schema(subscription.source, snapshot, graph.other_tables(needed), stop)
-        creator = _Creator(store, graph, entries, present, published, with_keys)
-        failures |= {table.oid: error for table in readable if (error := creator.create(table))}
+            script = Script(store, entries, graph, objects, Privileges(source, target, bool(settings.no_owner)))
+            creator = _Creator(source, store, graph, script, present, published, with_keys)
+            failures |= {table.oid: error for table in readable if (error := creator.create(table))}
     except WalbeamError as error:
         return dict.fromkeys((table.oid for table in missing), error)
-    finally:
-        if not target.closed:
-            target.run("SELECT pg_advisory_unlock($1::int8)", lock_ids.TABLE_CREATION)
     if created := [table.label for table in missing if table.oid not in failures]:
         log.info("Created %s.", created[0] if len(created) == 1 else f"{len(created)} tables")
     return failures
 
 
 def _unreadable(source: Connection, graph: Dependencies, tables: Sequence[PublishedTable]) -> dict[int, Exception]:
-    """One table that pg_dump cannot lock would fail the dump of them all."""
-    obstacles: dict[Address, Exception] = {
-        (RELATION, oid): TransientError(f"{name} is locked on the publisher")
-        if allowed
-        else PrerequisiteError(f"pg_dump may not read {name}. Run on the publisher: GRANT SELECT ON {name} TO {role};")
-        for oid, name, allowed, role in source.rows(_OBSTACLES)
-    }
+    obstacles = undumpable_tables(source)
     return {
         table.oid: obstacles[address]
         for table in tables
@@ -97,61 +88,43 @@ def _unreadable(source: Connection, graph: Dependencies, tables: Sequence[Publis
 class _Creator:
     def __init__(
         self,
+        source: Connection,
         store: Store,
         graph: Dependencies,
-        entries: list[Entry],
+        script: Script,
         present: set[Address],
         published: Sequence[PublishedTable],
         with_keys: bool,
     ) -> None:
+        self._source = source
         self._store = store
-        self._with_keys = with_keys
         self._graph = graph
+        self._script = script
         self._present_at_first = frozenset(present)
         self._present = present
-        self._entries = {entry.number: entry for entry in entries}
-        self._places = {entry.number: place for place, entry in enumerate(entries)}
-        self._making: dict[Address, list[Entry]] = defaultdict(list)
-        self._additions: dict[Address, list[Entry]] = defaultdict(list)  # comments and the like, by what they add to
-        for entry in entries:
-            if entry.address[0]:
-                self._making[entry.address].append(entry)
-            elif entry.requires and entry.kind != "INDEX ATTACH":  # an index adopts those of the partitions by itself
-                self._note_addition(entry)
+        self._with_keys = with_keys
         self._holders: dict[int, set[int]] = defaultdict(set)  # the published tables that hold a table's rows
         for table in published:
             for leaf in {table.oid, *table.all_leaves} & graph.relations.keys():
                 for oid in graph.lineage(leaf):
                     self._holders[oid].add(table.oid)
-
-    def _note_addition(self, addition: Entry) -> None:
-        required = [self._entries[number] for number in addition.requires if number in self._entries]
-        namesakes = [entry for entry in required if (entry.schema, entry.name) == (addition.schema, addition.name)]
-        for subject in (entry.address for entry in (namesakes or required)[:1]):
-            if subject not in self._present:
-                owner = self._graph.owners.get(subject) if addition.kind == "SEQUENCE OWNED BY" else None
-                self._additions[owner or subject].append(addition)
+        self._published = sorted(table.oid for table in published)
+        checks = read_checks(source)
+        self._left_to_cutover = {check.address for check in checks if check.rejects_old_rows}
+        self._reading_checks = [check for check in checks if check.is_valid and graph.tables_read_by(check.address)]
 
     def create(self, table: PublishedTable) -> Exception | None:
-        target = self._store.connection
         addresses = self._graph.needed((table.oid, *table.all_leaves), self._present)
-        entries = [entry for address in addresses for entry in self._making.get(address, ())]
-        entries.sort(key=lambda entry: self._places[entry.number])
-        now = [entry for entry in entries if not self._can_wait(entry)]
+        entries = self._script.entries_for(addresses - self._left_to_cutover)
+        now, later = ([entry for entry in entries if self._can_wait(entry) == waits] for waits in (False, True))
         try:
-            with target.transaction():
-                target.run(_SETTINGS)
-                for entry in now:
-                    if entry.access_method:
-                        target.run(f"SET LOCAL default_table_access_method = {literal(entry.access_method)}")
-                    target.run(entry.sql)
+            with self._script.creating(now, self._present_at_first):
                 self._fit_columns(table, now)
-                self._check_key_names(entry for entry in entries if self._can_wait(entry))
-                # Partitions are attached last, so that the indexes they have are adopted.
-                for address in dict.fromkeys(entry.address for entry in now):
-                    for addition in self._additions[address]:
-                        target.run(addition.sql)
-                self._store.defer(step for entry in entries if self._can_wait(entry) for step in self._steps(entry))
+                self._check_key_names(later)
+                self._store.defer(step for entry in later for step in self._steps(entry))
+                self._put_off([check for check in self._reading_checks if check.address in addresses])
+        except PrerequisiteError as error:
+            return error
         except psycopg.Error as error:
             if is_transient(error):
                 return error
@@ -160,6 +133,29 @@ class _Creator:
             )
         self._present |= addresses
         return None
+
+    def _put_off(self, checks: list[Check]) -> None:
+        """A check that reads other tables can hold only once these have their rows."""
+        target = self._store.connection
+        for check in checks:
+            if any(own[1:3] == check[1:3] and not own.is_inherited for own in read_checks(target)):
+                target.run(check.removal)
+            label = f"check {check.name} on {check.subject.partition(' ')[2]}"
+            if not check.is_local:
+                continue
+            if absent := self._absent_tables(self._graph.tables_read_by(check.address)):
+                log.warning("Left out the %s: it reads %s, which is not published.", label, absent[0])
+                continue
+            steps = {label: check.addition(self._source), f"validation of the {label}": check.validation}
+            self._store.defer(
+                {"label": name, "statement": sql, "depth": 0, "tables": self._published} for name, sql in steps.items()
+            )
+
+    def _absent_tables(self, oids: set[int]) -> list[str]:
+        """Those that the target neither has nor gets from the publications. One of each name is enough."""
+        relations = self._graph.relations
+        coming = {relations[oid].name for oid in oids if self._holders[oid] or (RELATION, oid) in self._present}
+        return [relations[oid].name for oid in oids if relations[oid].name not in coming]
 
     def _can_wait(self, entry: Entry) -> bool:
         index = self._graph.indexes.get(entry.address)
@@ -208,8 +204,10 @@ class _Creator:
             "tables": sorted(self._holders[owner] | self._holders[referenced or owner]),
         }
         partitioned = table is not None and table.kind == "p"
-        sql = (_ONLY.sub(r"\1 ", entry.sql) if partitioned else entry.sql).strip()
-        additions = "".join(f"\n{addition.sql.strip()}" for addition in self._additions[entry.address])
+        sql = self._script.for_all_partitions(entry).sql.strip()
+        additions = "".join(f"\n{addition.sql.strip()}" for addition in self._script.additions(entry.address))
+        if tablespace := self._script.tablespace_of(entry):
+            sql = f"SET LOCAL default_tablespace = {literal(tablespace)}; {sql}"
         can_validate_later = not partitioned or self._store.connection.info.server_version >= 180000
         if table and referenced and can_validate_later and not sql.endswith((" NOT VALID;", " NOT ENFORCED;")):
             # Validating on its own takes no lock that would hold the stream up.

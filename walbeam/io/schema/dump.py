@@ -22,11 +22,13 @@ from walbeam.errors import PrerequisiteError, TransientError
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import Connection, Interrupted, parse_dsn, quote
 
+_POST_DATA = 4
 _FORMATS = ((1, 14), (1, 15), (1, 16))  # those of pg_dump 12 to 18
 _NAMES_IN_A_PATTERN = 200
 _OPTIONS = (
     *("--format=custom", "--schema-only", "--encoding=UTF8", "--no-password", "--lock-wait-timeout=3000"),
-    *("--no-privileges", "--no-publications", "--no-subscriptions", "--no-security-labels"),
+    *("--no-publications", "--no-subscriptions", "--exclude-schema=walbeam"),
+    "--quote-all-identifiers",  # a newer target has more keywords
 )
 _LASTING_FAILURE = re.compile("permission denied|version mismatch|invalid connection option")
 _WHERE = "Put its directory on PATH, or name it in WALBEAM_PG_BIN."
@@ -42,6 +44,7 @@ class Entry(NamedTuple):
     name: str
     sql: str
     after_data: bool
+    tablespace: str
     access_method: str
     requires: tuple[int, ...]  # numbers of other entries
 
@@ -70,6 +73,8 @@ def dump_schema(dsn: str, snapshot: str, without: Iterable[TableName], stop: thr
     command += [f"--exclude-table={pattern}" for pattern in _patterns(without)]
     environment["PGCLIENTENCODING"] = "UTF8"  # of the patterns
     pipe = subprocess.PIPE
+    if not _program():
+        raise PrerequisiteError(f"--copy-schema needs pg_dump, but none was found. {_WHERE}")
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=environment) as process:
         while not stop.is_set():
             with suppress(subprocess.TimeoutExpired):
@@ -117,13 +122,15 @@ def read_archive(archive: bytes) -> list[Entry]:
     def entry() -> Entry:
         number, _has_data, address = integer(), integer(), (int(text()), int(text()))
         name, kind, section, sql = text(), text(), integer(), text()
-        _drop, _copy, schema, _tablespace, access_method = (text() for _ in range(5))
+        _drop, _copy, schema, tablespace, access_method = (text() for _ in range(5))
         if version >= (1, 16):
             integer()  # the kind of relation
         _owner, _with_oids = text(), text()
         requires = tuple(map(int, iter(text, "")))
         stream.read(1 + offset_size)
-        return Entry(number, address, kind, schema, name, sql, section == 4, access_method, requires)
+        return Entry(
+            number, address, kind, schema, name, sql, section == _POST_DATA, tablespace, access_method, requires
+        )
 
     stream.read(1 if version >= (1, 15) else 1 + integer_size)  # the compression
     stream.read(7 * (1 + integer_size))  # the time

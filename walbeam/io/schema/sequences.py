@@ -1,15 +1,16 @@
-"""Finds the sequences behind replicated columns, and works out where the target's have to go."""
+"""Pairs the two sides' sequences, by column or else by name, and works out where the target's have to go."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables
 from walbeam.io.postgres.connections import Connection, quote
 from walbeam.io.source.publications import PublishedTable
+from walbeam.io.state.stored_settings import StoredSettings
 
 _NUMBERS = {"smallint", "integer", "bigint", "numeric"}
 # A column draws from the sequences that it owns, and those in its default or its domain's, on any level of a partition
@@ -42,12 +43,10 @@ _BEHIND_COLUMNS = r"""
         WHERE c.oid = behind.oid OFFSET 0) named
     WHERE relkind = 'S' GROUP BY 1, 2, 3, 4"""
 
-_LOOSE = """
-    SELECT nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-    WHERE relkind = 'S' AND relpersistence <> 't' AND c.oid NOT IN (
-        SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype IN ('a', 'i', 'e')
-        UNION ALL SELECT refobjid FROM pg_depend WHERE classid = 'pg_attrdef'::regclass)
-    ORDER BY 1, 2"""
+_ALL = """
+    SELECT nspname, relname, has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind = 'S' AND relpersistence <> 't' AND nspname <> 'walbeam' ORDER BY 1, 2"""
 
 
 class _Use(NamedTuple):
@@ -114,9 +113,26 @@ def find_sequences(
     return [sequences[name] for name in sorted(sequences)], unmatched
 
 
-def loose_sequences(source: Connection) -> list[TableName]:
-    """Those that no column owns or depends on: only a function or the application draws from them."""
-    return [TableName(*row) for row in source.rows(_LOOSE)]
+def match_by_name(
+    source: Connection,
+    target: Connection,
+    found: list[Sequence],
+    settings: StoredSettings,
+    needed: Collection[TableName],
+) -> list[Sequence]:
+    """The other sequences that both sides have. One that may not be read is passed over, unless it is `needed`."""
+    own = {TableName(schema, name) for schema, name, _ in target.rows(_ALL)}
+    own -= {sequence.name for sequence in found if sequence.counterparts}
+    by_column = {sequence.name: sequence for sequence in found}
+    others = []
+    for *parts, is_readable in source.rows(_ALL):
+        name = TableName(*parts)
+        if (renamed := settings.rename(name)) in own and (is_readable or name in needed):
+            if renamed in by_column:
+                by_column[renamed].counterparts.add(name)
+            else:
+                others.append(Sequence(renamed, {name}))
+    return others
 
 
 def _tables_using(target: Connection, table: TargetTable, use: _Use) -> list[str]:

@@ -14,7 +14,6 @@ from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.connections import Connection, connect, describe, literal
 from walbeam.io.postgres.transport import CopyStream, stream_ended
 from walbeam.io.source.pgoutput_options import PgoutputOptions
-from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state.store import StoredSubscription
 from walbeam.options import Origin, Subscription
 from walbeam.protocol import messages
@@ -40,8 +39,8 @@ class OpenWrite(NamedTuple):
     gid: str | None  # of a prepared transaction
 
 
-def open_writes(source: Connection, tables: Iterable[PublishedTable]) -> list[OpenWrite]:
-    return [OpenWrite(*row) for row in source.rows(_OPEN_WRITES, [leaf for table in tables for leaf in table.leaves])]
+def open_writes(source: Connection, tables: Iterable[int]) -> list[OpenWrite]:
+    return [OpenWrite(*row) for row in source.rows(_OPEN_WRITES, list(tables))]
 
 
 class PendingChanges:

@@ -18,6 +18,7 @@ import psycopg
 from walbeam.errors import PrerequisiteError, TransientError
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe
 from walbeam.io.state import lock_ids
+from walbeam.io.state.search_path import set_search_path
 from walbeam.io.state.store import tag_prefix
 
 log = logging.getLogger(__name__)
@@ -125,6 +126,7 @@ def connect_writer(dsn: str, name: str, purpose: str, stop: threading.Event | No
         enlist(connection, name)
         connection.configure({"session_replication_role": "replica"})
         _take_origin(connection, tag_prefix(connection, name))
+        set_search_path(connection, name)
     except psycopg.errors.InsufficientPrivilege as error:
         connection.close()
         raise PrerequisiteError(f"The target says: {describe(error)}. `walbeam check` lists the grants.") from None

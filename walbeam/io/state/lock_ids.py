@@ -19,6 +19,7 @@ OUTBOX_CLAIM = 0x6F757462
 # Whole ids.
 STATE_SCHEMA = 0x77616C6265616D  # creating, upgrading or removing the schema walbeam
 TABLE_CREATION = 0x77620003  # tables that are created side by side may need the same type
+CONTENTS_MOVE = 0x77620031  # `walbeam run` and `cutover` may both be copying large objects
 
 
 def for_name(name: str) -> int:

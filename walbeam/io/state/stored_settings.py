@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from psycopg.types.json import Jsonb
 
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.catalog import TableName
-from walbeam.io.state.store import SCHEMA
-from walbeam.options import split_list, unquote
+from walbeam.io.state.store import SCHEMA, Store
+from walbeam.options import RunOptions, split_list, unquote
 
+# Keys of the stored settings that `cutover --reverse` sets, on the forward subscription and on the new one.
+RETIRED, WAY_BACK = "retired", "way_back"
 Name = tuple[str, ...]  # a schema, or a schema and a table
 
 
@@ -40,17 +44,36 @@ class StoredSettings:
     table_map: dict[Name, Name] = field(default_factory=dict)
     change_log: str | None = None  # its directory
     change_log_id: str | None = None  # ties that directory to this subscription
+    copy_schema: bool | None = None
+    no_owner: bool | None = None
 
     @classmethod
     def load(cls, settings: Mapping[str, Any]) -> StoredSettings:
         table_map = {tuple(source): tuple(target) for source, target in settings.get("table_map", [])}
-        return cls(settings.get("step"), table_map, settings.get("change_log"), settings.get("change_log_id"))
+        others = ("change_log", "change_log_id", "copy_schema", "no_owner")
+        return cls(settings.get("step"), table_map, *map(settings.get, others))
 
     def as_json(self) -> dict[str, Any]:
         stored = {**vars(self), "table_map": list(self.table_map.items())}
-        return {key: value for key, value in stored.items() if value}
+        return {key: value for key, value in stored.items() if value or value is False}
+
+    def complete(self, options: RunOptions) -> RunOptions:
+        """Fill in the stored options that were not given."""
+        copy_schema = self.copy_schema if options.copy_schema is None else options.copy_schema
+        no_owner = self.no_owner if options.no_owner is None else options.no_owner
+        return replace(options, copy_schema=copy_schema, no_owner=no_owner)
 
     def rename(self, table: TableName) -> TableName:
         """The target's name for a table of the publisher."""
         schema, name = table
         return TableName(*self.table_map.get((schema, name)) or (*self.table_map.get((schema,), (schema,)), name))
+
+
+def read_settings(store: Store) -> StoredSettings:
+    return StoredSettings.load(store.subscription().settings)
+
+
+def save_settings(store: Store, values: Mapping[str, Any]) -> None:
+    """Other keys stay as they are."""
+    query = "UPDATE walbeam.subscriptions SET settings = settings || $2 WHERE name = $1"
+    store.connection.run(query, store.name, Jsonb(values))

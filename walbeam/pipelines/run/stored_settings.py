@@ -1,4 +1,4 @@
-"""Settles a run's step, table map and change log against those that the subscription has had so far."""
+"""Settles the given step, table map, change log and `--copy-schema` against those that the subscription stores."""
 
 from __future__ import annotations
 
@@ -6,13 +6,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from psycopg.types.json import Jsonb
-
 from walbeam.errors import PrerequisiteError
 from walbeam.io.changelog.directory import LogDirectory
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.state.store import Store
-from walbeam.io.state.stored_settings import StoredSettings
+from walbeam.io.state.stored_settings import StoredSettings, save_settings
 from walbeam.protocol.lsn import format_lsn
 
 log = logging.getLogger(__name__)
@@ -25,9 +23,7 @@ def _completed(wanted: StoredSettings, stored: StoredSettings, name: str) -> Sto
             f"The subscription {name} passes its rows through the step {stored.step}, and this run would let "
             "them through unchanged. Start it from the Python program that has the step."
         )
-    return StoredSettings(
-        wanted.step, wanted.table_map or stored.table_map, wanted.change_log or stored.change_log, stored.change_log_id
-    )
+    return StoredSettings.load(stored.as_json() | wanted.as_json())
 
 
 def _with_new_log(settings: StoredSettings, name: str) -> StoredSettings:
@@ -68,8 +64,7 @@ def for_later_run(wanted: StoredSettings, store: Store) -> StoredSettings:
     if settings.step and not stored.step:
         log.warning("The rows on the target have not been through the step. `walbeam resync --all` replaces them.")
     if settings != stored:
-        query = "UPDATE walbeam.subscriptions SET settings = settings || $2 WHERE name = $1"
-        store.connection.run(query, store.name, Jsonb(settings.as_json()))
+        save_settings(store, settings.as_json())
     return settings
 
 

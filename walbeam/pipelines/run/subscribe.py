@@ -14,13 +14,16 @@ from psycopg.types.json import Jsonb
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import Connection, connect
-from walbeam.io.prerequisites import require, server_problems, table_problems
+from walbeam.io.prerequisites import definition_problems, require, server_problems, table_problems
+from walbeam.io.prerequisites.servers import reversal_problems
+from walbeam.io.schema.checks import lift_checks_against_old_rows
 from walbeam.io.schema.definitions import create_all
 from walbeam.io.source import slots
 from walbeam.io.source.publications import find_publications, published_tables
 from walbeam.io.source.slots import START_OVER, Export
 from walbeam.io.state.lease import connect_writer, drop_origins, end_backends, enlist
 from walbeam.io.state.store import UNCOPIED, Store, StoredSubscription, TableState, sync_slot_name
+from walbeam.io.state.stored_settings import StoredSettings
 from walbeam.options import Origin, RunOptions, Subscription
 from walbeam.pipelines.sync.membership import new_row, resync_command
 from walbeam.protocol.lsn import format_lsn
@@ -45,7 +48,11 @@ def subscribe(
         raise PrerequisiteError("A first run needs --publication: the name of a publication on the publisher.")
     publications = find_publications(source, subscription.publications)
     tables = published_tables(source, publications)
-    require(table_problems(store.connection, tables, options, rename, source, publications))
+    require(
+        table_problems(store.connection, tables, options, rename, source, publications),
+        definition_problems(source, store.connection, tables, options, StoredSettings.load(settings or {})),
+        reversal_problems(source, store.connection, name),
+    )
     # With no time limit, since making a slot waits for open transactions.
     replication = connect(subscription.source, "publisher", name, replication=True, stop=stop)
     owns_slot = False
@@ -76,6 +83,8 @@ def subscribe(
         with store.connection.transaction():
             state = TableState.INIT if options.copy_data else TableState.READY
             store.add_tables(new_row(table, state) for table in tables)
+            if options.copy_schema:
+                lift_checks_against_old_rows(source, store.connection, tables)
             if options.copy_schema and not options.copy_data:
                 unmapped = [t for t in tables if rename(TableName(t.schema, t.name)) == (t.schema, t.name)]
                 create_all(subscription, store, unmapped, stop)

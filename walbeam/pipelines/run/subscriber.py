@@ -95,6 +95,8 @@ class Subscriber:
             None if step is None else _checked_name(step),
             parse_table_map(table_map or {}),
             None if options.change_log is None else str(LogDirectory(options.change_log).root),
+            copy_schema=options.copy_schema,
+            no_owner=options.no_owner,
         )
         self._stop = threading.Event()
         self._disconnect = threading.Event()  # ends the present connection's work
@@ -179,6 +181,7 @@ class Subscriber:
             export = None
             if store.find() and store.progress():
                 settings = for_later_run(self._wanted, store)
+                options = settings.complete(options)
                 replication = connect(
                     subscription.source, "publisher", store.name, replication=True, patience_s=SILENCE_LIMIT_S
                 )
@@ -191,6 +194,7 @@ class Subscriber:
                 )
             else:
                 settings = for_first_run(self._wanted, store)
+                options = settings.complete(options)
                 rename, as_json = without_merging(settings), settings.as_json()
                 export = subscribe(subscription, options, source, store, rename, self._stop, as_json)
                 resources.callback(export.connection.close)

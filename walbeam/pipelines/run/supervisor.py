@@ -21,6 +21,7 @@ from walbeam.io.source.slots import Export
 from walbeam.io.state.lease import Lease
 from walbeam.io.state.pause_request import PauseWatch
 from walbeam.io.state.store import BEHIND, IN_MAIN_STREAM, StoredTable, TableState
+from walbeam.io.state.stored_settings import RETIRED
 from walbeam.options import RunOptions
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.follow.main_stream import MainStream
@@ -30,6 +31,7 @@ from walbeam.pipelines.sync.copies import Copies
 from walbeam.pipelines.sync.drift_watch import DriftWatch
 from walbeam.pipelines.sync.handover import Handover
 from walbeam.pipelines.sync.membership import reconcile
+from walbeam.pipelines.sync.preparation import Preparation
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class Supervisor:
         self._builds = Builds(context)
         self._drift = DriftWatch(context)
         self._activity = Activity(context, self._drift)
+        self._preparation = Preparation(context)
         self._pause = PauseWatch(context.store.connection, context.store.name)
         self._fingerprint: object = None
         self._next_membership: dict[int, set[str]] | None = None
@@ -67,7 +70,7 @@ class Supervisor:
         """Return at the stop, or once `until` is reached."""
         self._note_particulars()
         with ExitStack() as ending:
-            parts = (self._activity.close, self._builds.close, self._copies.close)
+            parts = (self._activity.close, self._preparation.close, self._builds.close, self._copies.close)
             for part in (*parts, self._handover.stop, self._main_stream.stop):
                 ending.callback(_as_far_as_possible, part)
             while not stop.is_set():
@@ -83,6 +86,9 @@ class Supervisor:
         context, main_stream, copies, handover = self._context, self._main_stream, self._copies, self._handover
         self._lease.check()
         context.stored = self._store.subscription()
+        if context.stored.settings.get(RETIRED):
+            log.info("`walbeam cutover --reverse` is ending the subscription.")
+            return None
         copies.collect()
         self._look_at_tables()
         self._drift.attend()
@@ -96,6 +102,8 @@ class Supervisor:
         if copies.fatal and not copies.in_flight and not any(row.state in BEHIND for row in unsettled):
             raise copies.fatal
         pending = bool(unsettled or context.stored.next_publications or handover.keeps_slot or self._builds.pending)
+        self._preparation.attend(is_due=not pending)
+        pending = pending or self._preparation.pending
         halt_lsn = END_OF_LOG if self._until is None or pending else self._until
         if halted and main_stream.position >= halt_lsn:
             return None

@@ -1,0 +1,163 @@
+"""`--copy-schema` and `cutover` as the whole migration."""
+
+import re
+
+from tests.support.dumps import definitions
+from tests.support.migration import use_pg_dump
+
+ROLES = 'create role app; create role "Read ers"; create role deputy'
+EVERYTHING = """
+    create schema app authorization app;  grant usage on schema app to "Read ers", deputy;
+    create extension citext;  create extension postgres_fdw;  create extension pgcrypto;
+    revoke execute on function gen_salt(text) from public;
+    create server elsewhere foreign data wrapper postgres_fdw;  grant usage on foreign server elsewhere to app;
+    create user mapping for app server elsewhere options (user 'somebody');
+    create type level as enum ('low', 'high');  alter type level owner to app;
+    create cast (varchar as level) with inout as implicit;
+    set role app;  set search_path = app, public;
+    create table codes (code text primary key);
+    create function is_known(text) returns bool language plpgsql stable
+        as $$ begin return exists (select from codes where code = tidy($1)); end $$;
+    create function tidy(text) returns text language sql immutable as 'select lower($1)';
+    create function who(json default null) returns text language sql security definer as 'select current_user::text';
+    revoke all on function who from public;  grant execute on function who to "Read ers";
+    create domain positive as int;
+    create table orders (id int generated always as identity primary key,
+        code text constraint known check (is_known(code)), amount positive, wish varchar, mail citext,
+        level level default 'low'::varchar, "system_user" text check ("system_user" <> ''));
+    comment on constraint known on orders is 'in codes';
+    grant select, update (wish) on orders to "Read ers";  grant insert on orders to deputy with grant option;
+    grant usage on sequence orders_id_seq to deputy;
+    create table events (at timestamptz, id int, primary key (at, id)) partition by range (at);
+    create table events_1 partition of events for values from ('2020-01-01') to ('2021-01-01');
+    create unlogged table cache (id serial primary key, order_id int references orders,
+        twice int generated always as (id * 2) stored);
+    create index on cache (order_id);
+    create sequence lone;  create sequence unused;
+    create view by_key as select orders.id, orders.code, count(*) from orders, codes group by orders.id;
+    create materialized view totals as select count(*) as total from app.cache;  create unique index on totals (total);
+    create view over_totals as select totals.total from totals;
+    create materialized view doubled as select 2 * over_totals.total as total from over_totals;
+    create materialized view empty as select 1 as one with no data;
+    create aggregate total(int) (sfunc = int4pl, stype = int);
+    create operator === (leftarg = int, rightarg = int, function = int4eq);
+    create procedure nothing() language sql as '';
+    create collation plain (locale = 'C');  create text search configuration words (copy = simple);
+    create statistics pairs on code, amount from orders;
+    create foreign table remote (id int) server elsewhere;
+    alter default privileges in schema app grant select on tables to "Read ers";
+    insert into codes select 'c' || g from generate_series(1, 3000) g;
+    insert into orders (code, amount) values ('C1', -1), ('c2', 2);  insert into events values ('2020-02-02', 1);
+    alter domain positive add constraint above_zero check (value > 0) not valid;
+    set role deputy;  grant insert on app.orders to "Read ers";
+    reset role;  reset search_path;
+    create function on_ddl() returns event_trigger language plpgsql as 'begin end';
+    create event trigger on_ddl on ddl_command_end execute function on_ddl();
+    select lo_from_bytea(70001, 'old'), lo_from_bytea(70002, 'gone');
+    select lo_from_bytea(70003, repeat('ab', 2200000)::bytea);
+    alter large object 70001 owner to app;  grant select on large object 70001 to "Read ers";"""
+LARGE_OBJECTS = """
+    select oid, md5(lo_get(oid)), lomowner::regrole::text, coalesce(lomacl, acldefault('L', lomowner))::text
+    from pg_largeobject_metadata order by 1"""
+SETTINGS = """
+    select setrole::regrole::text, unnest(setconfig) from pg_db_role_setting join pg_database d on d.oid = setdatabase
+    where datname = current_database() order by 1, 2"""
+
+
+def comparable(database):
+    """PostgreSQL 14 has fewer keywords, and qualifies the columns of a view on one table."""
+    return [
+        re.sub(r"\w*totals\.", "", line.replace('"', "")) for line in definitions(database, "--quote-all-identifiers")
+    ]
+
+
+def test_everything_moves_and_a_second_cutover_keeps_the_applications_writes(old_pair):
+    pair, source, target = old_pair, old_pair.source, old_pair.target
+    use_pg_dump(pair)
+    pair.both(ROLES)
+    source.sql(EVERYTHING)
+    source.sql(f"""alter database {source.name} set search_path = "$user", app, public;
+        alter role app in database {source.name} set work_mem = '7MB'""")
+    target.sql("alter default privileges grant truncate on tables to deputy")
+    pair.publish()
+
+    assert "WARNING" not in pair.walbeam.sync("--copy-schema").stderr
+    assert target.sql("select app.who(), has_function_privilege('deputy', 'app.who(json)', 'execute')") == [
+        ("app", False)
+    ]
+    assert not target.value("select has_table_privilege('deputy', 'app.codes', 'truncate')")
+    assert target.count("app.by_key") == 2 and target.sql(LARGE_OBJECTS) == source.sql(LARGE_OBJECTS)
+    target.sql("alter default privileges revoke truncate on tables from deputy")
+
+    source.sql(f"""set search_path = app, public;
+        update orders set wish = 'for an old row';  insert into orders (code) values ('C3');
+        insert into cache (order_id) values (1), (2);  select setval('lone', 50);
+        select lo_put(70001, 0, 'new'), lo_unlink(70002), lo_from_bytea(70004, '');
+        create view late as select 1 as one;  create index late_index on events (id);
+        revoke select on orders from "Read ers";  alter table codes owner to deputy;  grant select on codes to app;
+        comment on column orders.wish is 'later';  reset search_path;
+        alter database {source.name} set default_transaction_read_only = on""")
+    result = pair.walbeam("cutover")
+
+    assert "WARNING" not in result.stderr and re.search(r"The cutover took \d+\.\d s", result.stdout)
+    assert comparable(target) == comparable(source)
+    pair.assert_equal(*source.tables(), "app.cache")
+    assert target.sql(LARGE_OBJECTS) == source.sql(LARGE_OBJECTS)
+    assert target.sql(SETTINGS) == [row for row in source.sql(SETTINGS) if "read_only" not in row[1]]
+    assert target.sql("select nextval('app.lone'), nextval('app.cache_id_seq'), * from app.doubled") == [(51, 3, 4)]
+    assert not target.value("select relispopulated from pg_class where relname = 'empty'")
+    analyzed = target.column("select distinct tablename from pg_stats where schemaname = 'app'")
+    assert set(analyzed) == {"codes", "orders", "events", "events_1", "cache", "totals", "doubled"}
+
+    target.sql(f"""delete from app.cache;  select lo_put(70001, 0, 'own'), lo_unlink(70004);
+        grant select on app.codes to "Read ers";  alter role app in database {target.name} reset work_mem""")
+    written = [target.sql(query) for query in ("table app.cache", "table app.doubled", LARGE_OBJECTS, SETTINGS)]
+    dump = definitions(target)
+    pair.walbeam("cutover")
+    assert [target.sql(query) for query in ("table app.cache", "table app.doubled", LARGE_OBJECTS, SETTINGS)] == written
+    assert definitions(target) == dump
+
+    target.sql("insert into app.cache values (9)")
+    source.sql("insert into app.cache values (7); select lo_put(70001, 0, 'two'), lo_put(70003, 0, 'x')")
+    said = pair.walbeam("cutover", expect=4).stdout
+    assert "app.cache has other rows on the target" in said and "differ on the target: 70001." in said
+    assert target.sql("select id, lo_get(70001), lo_get(70003, 0, 2) from app.cache") == [(9, b"own", b"xb")]
+
+
+SHOP = """
+    create role app;  create role clerk;  create role web login in role clerk;
+    create schema shop;  grant usage on schema shop to app, clerk;
+    create function shop.who() returns text language sql security definer as 'select current_user::text';
+    create sequence shop.tickets;
+    create function shop.ticket() returns bigint language sql as $$ select nextval('shop.tickets') $$;
+    create table shop.t (id serial primary key, by text default shop.who(), ticket int default shop.ticket(), file oid);
+    create table shop.unpublished (id int);  create unlogged table shop.private (id int);
+    alter function shop.who owner to app;  alter table shop.t owner to app;  grant select on shop.t to clerk;
+    insert into shop.t (file) values (lo_from_bytea(70001, 'needed'));  select lo_from_bytea(70002, 'private')"""
+
+
+def test_without_owners_no_function_gains_rights(pair):
+    use_pg_dump(pair)
+    pair.source.sql(SHOP)
+    pair.publish("for table shop.t")
+    assert 'CREATE ROLE "app";' in pair.walbeam.sync("--copy-schema", expect=2).stderr
+    assert not pair.source.slots()
+
+    assert "shop.who() is SECURITY INVOKER" in pair.walbeam.sync("--copy-schema", "--no-owner").stderr
+    pair.walbeam("cutover")
+
+    assert pair.target.sql("select prosecdef from pg_proc where proname = 'who'") == [(False,)]
+    assert pair.target.tables() == ["shop.t"] and not pair.target.value("select to_regclass('shop.private')")
+    assert pair.target.sql("select oid, shop.ticket() from pg_largeobject_metadata") == [(70001, 2)]
+
+
+def test_the_rows_that_an_extension_has_made_give_way_to_the_publishers(pair):
+    pair.create("create extension citext; create table units (id int primary key, name text)")
+    pair.both("insert into units values (1, 'metre'), (2, 'foot'); alter extension citext add table units")
+    pair.both("""
+        update pg_extension set extconfig = array['units'::regclass], extcondition = '{WHERE id > 100}'
+        where extname = 'citext'""")
+    pair.source.sql("update units set name = 'meter' where id = 1; insert into units values (101, 'theirs')")
+    pair.target.sql("insert into units values (102, 'ours')")
+    pair.walbeam.sync()
+    assert pair.target.column("select name from units order by id") == ["meter", "foot", "theirs", "ours"]
