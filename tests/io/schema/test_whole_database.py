@@ -4,6 +4,7 @@ import re
 
 from tests.support.dumps import definitions
 from tests.support.migration import use_pg_dump
+from tests.support.roles import act_as
 
 ROLES = 'create role app; create role "Read ers"; create role deputy'
 EVERYTHING = """
@@ -69,6 +70,13 @@ def comparable(database):
     return [
         re.sub(r"\w*totals\.", "", line.replace('"', "")) for line in definitions(database, "--quote-all-identifiers")
     ]
+
+
+def run_advice(pair, *options):
+    said = pair.walbeam("check", *options, expect=2).stdout
+    for database, part in zip((pair.source, pair.target), said.split("On the target"), strict=True):
+        database.each(*re.findall(r"^ {6}([A-Z].*;)$", part, re.MULTILINE))
+    return said
 
 
 def test_everything_moves_and_a_second_cutover_keeps_the_applications_writes(old_pair):
@@ -149,6 +157,46 @@ def test_without_owners_no_function_gains_rights(pair):
     assert pair.target.sql("select prosecdef from pg_proc where proname = 'who'") == [(False,)]
     assert pair.target.tables() == ["shop.t"] and not pair.target.value("select to_regclass('shop.private')")
     assert pair.target.sql("select oid, shop.ticket() from pg_largeobject_metadata") == [(70001, 2)]
+
+
+def test_the_advice_lets_a_role_that_is_no_superuser_keep_owners_and_grants(pair):
+    use_pg_dump(pair)
+    pair.source.sql(f"{SHOP}; alter schema shop owner to app; alter sequence shop.tickets owner to clerk")
+    pair.source.sql("alter function shop.ticket owner to clerk; alter large object 70001 owner to app")
+    pair.publish("for table shop.t")
+    act_as(pair)
+    pair.source.sql("grant app to mover; grant select on shop.tickets to mover")
+    pair.target.sql(f"grant create on database {pair.target.name} to mover")
+
+    said = run_advice(pair, "--copy-schema")
+    assert 'CREATE ROLE "web" LOGIN;' in said and 'GRANT "clerk" TO "web";' in said and "--no-owner" in said
+    pair.walbeam.sync("--copy-schema")
+    pair.walbeam("cutover")
+
+    only = ["--schema=shop", "--exclude-table=shop.unpublished", "--exclude-table=shop.private"]
+    assert definitions(pair.target, *only) == definitions(pair.source, *only)
+    pair.assert_equal("shop.t")
+
+
+def test_a_schema_in_which_a_stranger_can_create_is_not_searched(pair):
+    pair.create("""
+        create schema open;  create role stranger;  grant create on schema open to stranger;
+        create function is_small(numeric) returns bool language sql as 'select $1 < 10';
+        create function fits(int) returns bool language plpgsql as 'begin return is_small($1); end';
+        create table t (id int primary key check (fits(id)))""")
+    pair.target.sql("""
+        set role stranger;  create function open.is_small(int) returns bool language sql as 'select false';
+        reset role""")
+    pair.source.sql("insert into t values (1)")
+    pair.walbeam.sync()
+    pair.assert_equal()
+
+    pair.target.sql("grant create on schema public to public")
+    pair.source.sql("insert into t values (2)")
+    assert "is_small(integer) does not exist" in pair.walbeam.sync(expect=None).stderr
+    assert 'REVOKE CREATE ON SCHEMA "public" FROM PUBLIC;' in run_advice(pair)
+    pair.walbeam.sync()
+    pair.assert_equal()
 
 
 def test_the_rows_that_an_extension_has_made_give_way_to_the_publishers(pair):

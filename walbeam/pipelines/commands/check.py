@@ -102,6 +102,7 @@ class _Inspection:
             if self._stored:
                 self._running, self._position = is_running(target, store.name), store.position()
                 self._options = replace(self._options, two_phase=self._options.two_phase or self._stored.two_phase)
+                self._options = StoredSettings.load(self._stored.settings).complete(self._options)
 
     def _inspect_slot(self, source: Connection, knows_store: bool) -> None:
         name = self._subscription.name
@@ -133,7 +134,8 @@ class _Inspection:
                     publications += find_publications(source, [name])
                 else:
                     self.problems += prerequisites.missing_publication_problems(source, unquote(name))
-        rename = StoredSettings.load(stored.settings if stored else {}).rename
+        settings = StoredSettings.load(stored.settings if stored else {})
+        rename = settings.rename
         with self._step("publisher"):
             tables = published_tables(source, publications)
             if stored and target and self._has_own_publisher and existing >= set(map(str.lower, stored.publications)):
@@ -142,6 +144,8 @@ class _Inspection:
                 self.problems += prerequisites.table_problems(
                     target, tables, self._options, rename, source, publications
                 )
+            if target and tables:
+                self.problems += prerequisites.definition_problems(source, target, tables, self._options, settings)
 
     def _inspect_subscribed_tables(
         self, source: Connection, store: Store, tables: list[PublishedTable], publications: list[str]
