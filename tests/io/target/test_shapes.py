@@ -136,6 +136,9 @@ def test_keys_that_compare_by_their_own_rules(pair):
     pair.walbeam.sync()
     for table in keyed:
         assert pair.target.column(f"select n from {table} order by 1") == [9, 11, 12, 13, 14, 15, 16]
+    for table in ("collated", "folded", "scaled"):  # an UPDATE brings the publisher's spelling of the key
+        updated = f"select k::text from {table} where n > 10 order by n"
+        assert pair.target.column(updated) == pair.source.column(updated)
     pair.assert_equal("temporal", "temporal_whole")
     assert pair.target.count("bare") == 4
     assert "delete_missing" not in counters(pair.target)

@@ -53,7 +53,7 @@ class Search:
 
     def comparable(self, value: Expression, identical: bool = False) -> list[str]:
         """Expressions that are all equal for two rows if their keys are, by each type's equality if it has one."""
-        loose = [] if identical else self._loose_columns()
+        loose = [] if identical else self.loose_columns()
         items = [self.image(value, [place for place in self._mapping.table.key if place not in loose])]
         for place in loose:
             # Arrays compare their elements by the type's own operator, in whatever schema, and take NULL as equal.
@@ -141,7 +141,7 @@ class Search:
         else:
             one = f"{self.candidates(ROW_PLACE, value, nulls, identical=True)} LIMIT 1"
             # A prepared or streamed transaction may hold one of several such rows until much later.
-            choices = [f"{one} FOR UPDATE SKIP LOCKED", one, *[f"{equal} LIMIT 1"] * bool(self._loose_columns())]
+            choices = [f"{one} FOR UPDATE SKIP LOCKED", one, *[f"{equal} LIMIT 1"] * bool(self.loose_columns())]
         first = " UNION ALL ".join(f"SELECT * FROM ({choice}) choice" for choice in choices)
         return f"(t.tableoid, t.ctid) = ({first} LIMIT 1) AND {self._in_own_partition(value, nulls)}"
 
@@ -160,7 +160,7 @@ class Search:
             return f"{stored} IS NOT DISTINCT FROM NULL"
         return f"{stored}{lookup.collation} {operator} {right}"
 
-    def _loose_columns(self) -> list[int]:
+    def loose_columns(self) -> list[int]:
         """Those of the key whose equal values can differ in their text."""
         columns = ((place, self._mapping.columns[place]) for place in self._mapping.table.key)
         return [place for place, c in columns if c.has_equality and not (c.form in ONE_SPELLING and c.deterministic)]

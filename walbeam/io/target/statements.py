@@ -115,11 +115,14 @@ class Statements:
 
     def update_set(self, form: SetForm) -> Statement:
         def value(place: int) -> str:
-            new = f"v.c{place}"
+            new = f"v.c{place}" if place in form.columns else _key_of_set(place)
             return f"CASE WHEN v.u{place} THEN {self._stored(place)} ELSE {new} END" if place in form.partial else new
 
         start, rows, condition, types = self._find_set(form)
-        return Statement(self._whole(start, self._update(form.columns, value, condition, rows), form), types)
+        # A key that stays is still written where the target may spell it in another way, such as 1.00 for 1.0.
+        respelled = self._search.loose_columns() if self.mapping.table.matching is Matching.KEY else []
+        columns = [*form.columns, *(place for place in respelled if place not in form.columns)]
+        return Statement(self._whole(start, self._update(columns, value, condition, rows), form), types)
 
     def inspect_set(self, form: SetForm) -> Statement:
         """Gives the labels of the rows that the target has, and of those among them that another origin wrote."""
