@@ -30,3 +30,7 @@ def test_no_subscription_counts_or_deletes_the_rows_of_another(pair, make_pair):
         "public.t": ["changed (id)=(2)", "missing (id)=(3)"],
         "public.twins": ["missing (1)"],
     }
+
+    pair.source.each("insert into t values (11, 0)", "truncate t")
+    assert f"TRUNCATE: public.t is also fed by the subscription {other.name}" in pair.walbeam.sync(expect=3).stderr
+    assert pair.target.column("select id from t where id >= 10 order by 1") == [10, 11]

@@ -100,7 +100,7 @@ class TargetTable:
         if missing := [name for name in names if name not in self.columns]:
             raise PrerequisiteError(
                 f"The target's table {self.name} lacks the published column {', '.join(missing)}. "
-                f"Add it there: ALTER TABLE {self.sql} ADD COLUMN {quote(missing[0])} ...;"
+                "`walbeam check` gives the SQL that adds it."
             )
         if generated := [name for name in names if self.columns[name].generated]:
             raise PrerequisiteError(

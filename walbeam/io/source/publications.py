@@ -15,6 +15,7 @@ from typing import NamedTuple
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.connections import Connection, quote
 from walbeam.io.postgres.types import BASE_TYPES, ENUM
+from walbeam.io.source.replica_identity import missing_publication_advice
 from walbeam.io.source.slots import START_OVER
 from walbeam.io.state.store import SCHEMA, StoredTable
 from walbeam.options import unquote
@@ -110,7 +111,7 @@ def find_publications(connection: Connection, wanted: Iterable[str]) -> list[str
             others = f" It has: {', '.join(existing[:10])}." if existing else ""
             raise PrerequisiteError(
                 f"The publisher's database {connection.info.dbname} has no publication named {name}.{others} "
-                f"Check --publication, or run there: CREATE PUBLICATION {quote(name)} FOR ALL TABLES;"
+                f"Check --publication, or {missing_publication_advice(connection, name)}"
             )
         found.add(matches[0])
     return sorted(found)

@@ -133,6 +133,8 @@ class Binder:
         return with_settings(self._for_change(run, change) for change in changes)
 
     def for_truncate(self, run: Run, truncate: Truncate) -> BoundStatement:
+        if refusing := self._mappings.instead_of_truncate([run.tables[relid] for relid in truncate.relids]):
+            return command(refusing)
         tables = ", ".join(self._truncated(run, truncate))
         return command(f"TRUNCATE {tables}{' RESTART IDENTITY' * truncate.restart_identity}")
 

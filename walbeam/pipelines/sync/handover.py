@@ -22,6 +22,7 @@ from walbeam.io.source import slots
 from walbeam.io.source.reader import Halt
 from walbeam.io.state.store import BEHIND, StoredTable, TableState, sync_slot_name
 from walbeam.pipelines.context import Context
+from walbeam.pipelines.follow.advice import with_advice
 from walbeam.pipelines.follow.follower import Follower, Restarts
 from walbeam.pipelines.follow.main_stream import MainStream
 from walbeam.pipelines.sync.copies import Copies
@@ -166,6 +167,7 @@ class Handover:
             if failure is None:
                 return
             error = failure
+        error = with_advice(self._context, error)
         oids = [row.source_oid for row in self._tables]
         self._context.store.update_tables(oids, error=describe(error))
         if isinstance(error, RefusedError):
