@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from tests.support.replication import counters, flush_log, writers_in_transaction
+
 ROWS = 400
 CONFLICTS = "insert_exists multiple_unique_conflicts update_missing delete_missing update_origin_differs"
 RECORDS = """select conflict, action, finish_lsn::text, key::text, local_row::text, remote_row::text
@@ -68,3 +70,22 @@ def test_sets_give_the_rows_and_records_of_the_replay(tracking_pair, action):
     log = "".join(logs)
     assert log.count("Conflict insert_exists in public.plain at key (id=") == 10
     assert log.count("Conflict ") + sum(map(int, re.findall(r"(\d+) more ", log))) == stored
+
+
+def test_a_streamed_transaction_keeps_its_writer_and_its_conflicts_get_its_lsn(pair):
+    pair.create("create table t (id int primary key); insert into t select generate_series(1, 9000)")
+    pair.target.sql("delete from t where id % 10 = 0")
+    run = pair.walbeam.start("--no-copy-data", "--streaming=parallel")
+    pair.wait_streaming()
+    with pair.source.connect() as source:
+        source.execute("delete from t where id <= 3000; savepoint s; delete from t where id > 4000")
+        flush_log(pair.source)
+        run.wait_for(lambda: writers_in_transaction(pair.target))
+        source.execute("rollback to s")
+    pair.wait_confirmed()
+    ((lsn, count),) = pair.target.sql("select finish_lsn::text, count(*) from walbeam.conflicts group by 1")
+    assert count == counters(pair.target)["delete_missing"] == 300
+    assert pair.target.count("t") == 5400
+    log = run.stop().stderr
+    assert f"Finish LSN: {lsn}" in log and lsn != "0/0"
+    assert "Restarting" not in log

@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from psycopg.pq.abc import PGresult
 
-from walbeam.io.postgres.pipeline_mode import BoundStatement, Statement
+from walbeam.io.postgres.pipeline_mode import BoundStatement, Statement, command
 from walbeam.io.postgres.types import TEXT
+from walbeam.io.state.conflicts import SET_FINISH_LSN
 from walbeam.io.target import conflict_log
 from walbeam.io.target.bind import for_set, labels_for
 from walbeam.io.target.conflicts import RELEASE, SAVEPOINT, UNDO, ConflictContext, result_text
@@ -65,6 +66,19 @@ def is_worth_judging(operations: Sequence[Operation]) -> bool:
     return sum(operation.rows for operation in sets if operation.sources) >= _LEAST_ROWS
 
 
+def finish_conflicts(context: ConflictContext, lsn: int) -> None:
+    """Before a streamed transaction ends, give its conflicts their LSN, and count and log those not rolled back."""
+    if not context.unfinished:
+        return
+    result = context.pipeline.run(command(SET_FINISH_LSN, context.unfinished[0], format_lsn(lsn)))
+    context.unfinished.clear()
+    for row in range(result.ntuples):
+        table, conflict, action, count, key, local, remote = (result_text(context, result, at, row) for at in range(7))
+        context.counts[conflict] += int(count)
+        example = conflict_log.report(conflict, table, key, [local] * bool(local), remote), format_lsn(lsn)
+        conflict_log.add(conflict_log.Topic(table, conflict, action), int(count), [example])
+
+
 class SetResolver:
     """For one section of a run. `as_planned` applies an operation, and tells whether all went as expected."""
 
@@ -74,6 +88,7 @@ class SetResolver:
         self._as_planned = as_planned
         self._counts: Counter[conflict_log.Topic] = Counter()
         self._examples: dict[conflict_log.Topic, list[tuple[str, str]]] = defaultdict(list)
+        self._knows_lsn = True  # a streamed transaction has none until it ends
         self._starts: tuple[NDArray[np.int64], list[int]] | None = None
 
     def apply(self, operations: Sequence[Operation]) -> bool:
@@ -87,7 +102,7 @@ class SetResolver:
 
     def report(self) -> bool:
         """Count and log the conflicts, once they will stay. Tell whether there were any."""
-        for topic, count in self._counts.items():
+        for topic, count in self._counts.items() if self._knows_lsn else ():
             self._context.counts[topic.conflict] += count
             conflict_log.add(topic, count, self._examples[topic])
         return bool(self._counts)
@@ -195,6 +210,8 @@ class SetResolver:
         arrays = [*rows.arrays(True, rows.values), self._finish_lsns(rows.offsets)]
         form, examples = SetForm(tuple(rows.values), labelled=True), self._examples[topic]
         for result in self._execute(for_set(statements, record, form, arrays, len(rows.offsets))):
+            if result.ntuples and not (self._knows_lsn or self._context.unfinished):
+                self._context.unfinished.append(int(result_text(self._context, result, 4)))
             for row in range(min(result.ntuples, conflict_log.SHOWN_IN_FULL - len(examples))):
                 lsn, key, local, remote = (result_text(self._context, result, column, row) for column in range(4))
                 examples.append((conflict_log.report(conflict, topic.table, key, [local] * bool(local), remote), lsn))
@@ -207,8 +224,7 @@ class SetResolver:
             self._starts = np.array(starts, np.int64), [self._run.finish_lsn, *lsns]
         transactions = np.searchsorted(self._starts[0], offsets).tolist()
         lsns = self._starts[1]
-        if not lsns[transactions[0]]:  # a streamed transaction has none yet
-            raise _NeedsReplay
+        self._knows_lsn = bool(lsns[transactions[0]])
         texts = {number: format_lsn(lsns[number]).encode() for number in set(transactions)}
         return binary_array(TEXT, [texts[number] for number in transactions])
 

@@ -43,6 +43,7 @@ class ConflictContext:
     action_for: Callable[[Conflict], Action]
     counts: Counter[str]  # of the open transaction
     described: dict[tuple[TableName, int], TargetTable | None] = field(default_factory=dict)  # with the root's stamp
+    unfinished: list[int] = field(default_factory=list)  # ids from which on stored conflicts lack their finish LSN
 
 
 class _Holder(NamedTuple):

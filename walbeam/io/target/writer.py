@@ -19,7 +19,7 @@ from walbeam.io.state.progress import ProgressRow
 from walbeam.io.state.store import tag_prefix
 from walbeam.io.target import barriers
 from walbeam.io.target.bind import Binder
-from walbeam.io.target.conflict_sets import SetResolver, is_worth_judging
+from walbeam.io.target.conflict_sets import SetResolver, finish_conflicts, is_worth_judging
 from walbeam.io.target.conflicts import ConflictContext
 from walbeam.io.target.mapping import refusal
 from walbeam.io.target.planner import PLANNER_SETTINGS
@@ -132,6 +132,7 @@ class Writer:
     def commit(self, position: int, marking: Marking, ending: Ending, transactions: int, counts: Counter[str]) -> None:
         """Commit the open transaction together with the move from `position` to the marking's."""
         self._begin()
+        finish_conflicts(self._context, ending.lsn)
         totals = (transactions, self.changes, counts + self._counts)
         calls = [*self._due(), *self._destination.progress.advance(position, marking, _time(ending), *totals)]
         self._end(calls, "COMMIT", ending)
@@ -139,6 +140,7 @@ class Writer:
     def prepare(self, ending: Ending) -> None:
         """The progress row is left alone: a prepared transaction would keep it locked."""
         self._begin()
+        finish_conflicts(self._context, ending.lsn)
         counts, changes = self._counts.copy(), self.changes
         marker = self._destination.progress.mark(ending.xid)
         self._end([*self._due(), marker], f"PREPARE TRANSACTION {self._gid(ending.xid)}", ending)
