@@ -152,6 +152,7 @@ class RunOptions:
     copy_data: bool = True
     copy_schema: bool | None = None
     no_owner: bool | None = None
+    follow_ddl: bool | None = None
     disable_on_error: bool = False
     on_conflict: Mapping[Conflict, Action] = field(default_factory=dict)
 

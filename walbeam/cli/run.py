@@ -69,6 +69,7 @@ demanding_options = together(
         help="Create what the target lacks, with its owners and grants. It is stored.",
     ),
     _option("--no-owner", is_flag=True, default=None, help="Leave what --copy-schema creates to the target's role."),
+    _option("--follow-ddl", is_flag=True, default=None, help="Carry schema changes over too. It is stored."),
 )
 
 

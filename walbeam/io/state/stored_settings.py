@@ -46,11 +46,12 @@ class StoredSettings:
     change_log_id: str | None = None  # ties that directory to this subscription
     copy_schema: bool | None = None
     no_owner: bool | None = None
+    follow_ddl: bool | None = None
 
     @classmethod
     def load(cls, settings: Mapping[str, Any]) -> StoredSettings:
         table_map = {tuple(source): tuple(target) for source, target in settings.get("table_map", [])}
-        others = ("change_log", "change_log_id", "copy_schema", "no_owner")
+        others = ("change_log", "change_log_id", "copy_schema", "no_owner", "follow_ddl")
         return cls(settings.get("step"), table_map, *map(settings.get, others))
 
     def as_json(self) -> dict[str, Any]:
@@ -61,7 +62,8 @@ class StoredSettings:
         """Fill in the stored options that were not given."""
         copy_schema = self.copy_schema if options.copy_schema is None else options.copy_schema
         no_owner = self.no_owner if options.no_owner is None else options.no_owner
-        return replace(options, copy_schema=copy_schema, no_owner=no_owner)
+        follow_ddl = self.follow_ddl if options.follow_ddl is None else options.follow_ddl
+        return replace(options, copy_schema=copy_schema, no_owner=no_owner, follow_ddl=follow_ddl)
 
     def rename(self, table: TableName) -> TableName:
         """The target's name for a table of the publisher."""

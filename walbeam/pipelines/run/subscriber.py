@@ -97,6 +97,7 @@ class Subscriber:
             None if options.change_log is None else str(LogDirectory(options.change_log).root),
             copy_schema=options.copy_schema,
             no_owner=options.no_owner,
+            follow_ddl=options.follow_ddl,
         )
         self._stop = threading.Event()
         self._disconnect = threading.Event()  # ends the present connection's work
