@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from walbeam.io.state.pause_request import Hold
+from walbeam.io.state.pause_request import PauseRequest
 from walbeam.options import Subscription
 from walbeam.protocol.lsn import parse_lsn
 
@@ -91,12 +91,12 @@ def test_a_held_leader_stops_exactly_at_the_lsn(pair):
     run = pair.walbeam.start()
     pair.wait_streaming()
     pair.wait_caught_up()
-    with closing(Hold(Subscription("", pair.target.dsn, name=pair.name), 1)) as hold:
+    with closing(PauseRequest(Subscription("", pair.target.dsn, name=pair.name), 1)) as pause:
         pair.source.sql("insert into t values (1, 0)")
         lsn = pair.source.lsn()
         pair.source.sql("insert into t values (2, 0)")
-        hold.renew(parse_lsn(lsn))
-        run.wait_for(lambda: hold.renew() or pair.target.value("select lsn >= %s from walbeam.progress", [lsn]))
+        pause.renew(parse_lsn(lsn))
+        run.wait_for(lambda: pause.renew() or pair.target.value("select lsn >= %s from walbeam.progress", [lsn]))
         assert pair.target.sql("select lsn::text, array(select id from t) from walbeam.progress") == [(lsn, [1])]
     pair.wait_equal()
 
