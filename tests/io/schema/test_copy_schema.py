@@ -14,6 +14,9 @@ SHOP = """
     create function kinds.is_price(int) returns bool immutable language plpgsql
         as $$ begin return $1 >= kinds.floor_price(); end $$;
     create domain kinds.price as int check (kinds.is_price(value));
+    create text search configuration kinds.words (copy = simple);
+    create function kinds.words(text) returns tsvector immutable language sql
+        as $$ select to_tsvector('kinds.words', $1) $$;
     create function touch() returns trigger language plpgsql as $$ begin new.note = '100%'; return new; end $$;
     create sequence tickets start 500;
     create table customers (id serial primary key, mail kinds.citext unique, spots kinds.spot[], span kinds.span);
@@ -25,6 +28,9 @@ SHOP = """
     alter table "Odd ""one"."a.b|c" replica identity using index by_code;
     create index "on only" on "Odd ""one"."a.b|c" (lower(note)) where price > 0;
     create trigger touch before insert on "Odd ""one"."a.b|c" for each row execute function touch();
+    create index on customers using gin (kinds.words(mail));
+    create table states (state varchar(9) primary key check (state in ('it''s', 'b')));
+    create index on states (state) where state not in ('a', 'b');
     create statistics pairs on id, mail from customers;
     alter table customers enable row level security;
     create policy own on customers using (id > 0);

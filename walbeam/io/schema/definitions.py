@@ -9,7 +9,7 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psycopg
 
@@ -22,6 +22,7 @@ from walbeam.io.schema.dependencies import RELATION, Dependencies
 from walbeam.io.schema.dump import Address, Entry, dump_schema
 from walbeam.io.schema.objects import read_objects
 from walbeam.io.schema.privileges import Privileges
+from walbeam.io.schema.scope import read_scope
 from walbeam.io.schema.script import Script, export_snapshot, undumpable_tables
 from walbeam.io.source.publications import PublishedTable
 from walbeam.io.state import lock_ids
@@ -59,15 +60,18 @@ def create_tables(
             holding_lock(target, lock_ids.TABLE_CREATION),
             closing(connect(subscription.source, "publisher", "schema", stop=stop)) as source,
         ):
-            snapshot, graph = export_snapshot(source), Dependencies(source)
+            snapshot, scope = export_snapshot(source), read_scope(source, published, settings)
+            graph = scope.graph
             failures = _unreadable(source, graph, missing)
             readable = [table for table in missing if table.oid not in failures]
             needed = graph.needed(oid for table in readable for oid in (table.oid, *table.all_leaves))
-            objects, on_target = read_objects(source), {each.key for each in read_objects(target)}
+            objects, on_target = scope.all_objects, {each.key for each in read_objects(target)}
             present = {each.address for each in objects if each.key in on_target}
             entries = dump_schema(subscription.source, snapshot, graph.other_tables(needed), stop)
             script = Script(store, entries, graph, objects, Privileges(source, target, bool(settings.no_owner)))
             creator = _Creator(source, store, graph, script, present, published, with_keys)
+            for extension in (each for each in objects if each.kind == "extension" and scope.is_whole):
+                creator.offer(extension.address)
             failures |= {table.oid: error for table in readable if (error := creator.create(table))}
     except WalbeamError as error:
         return dict.fromkeys((table.oid for table in missing), error)
@@ -133,6 +137,14 @@ class _Creator:
             )
         self._present |= addresses
         return None
+
+    def offer(self, extension: Address) -> None:
+        """A function's body may use its operators unnoticed. If the target cannot have it, the cutover says so."""
+        if addresses := self._graph.with_needs([extension], self._present):
+            with suppress(psycopg.Error, PrerequisiteError):
+                with self._script.creating(self._script.entries_for(addresses), self._present_at_first):
+                    pass
+                self._present |= addresses
 
     def _put_off(self, checks: list[Check]) -> None:
         """A check that reads other tables can hold only once these have their rows."""

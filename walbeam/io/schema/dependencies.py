@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import Connection
@@ -21,6 +21,16 @@ _NAME = r'(?:"?(\w+)"?\.)?"?(\w+)"?'
 _CALL = re.compile(rf"\b{_NAME}\s*\(")
 _READ = re.compile(rf"\b(?:from|join|table)\s+(?:only\s+)?{_NAME}", re.IGNORECASE)
 _DRAW = re.compile(rf"\bnextval\s*\(\s*'{_NAME}", re.IGNORECASE)
+# Other kinds that a body can name: how it does so, and the query for their addresses, schemas and names.
+_OTHER_NAMES = {
+    re.compile(rf"::\s*{_NAME}"): "SELECT tableoid, oid, typnamespace, typname FROM pg_type WHERE typrelid = 0",
+    re.compile(rf"(?i)\bcollate\s+{_NAME}"): "SELECT tableoid, oid, collnamespace, collname FROM pg_collation",
+    re.compile(rf"'{_NAME}'"): """SELECT tableoid, oid, dictnamespace, dictname FROM pg_ts_dict
+        UNION ALL SELECT tableoid, oid, cfgnamespace, cfgname FROM pg_ts_config""",
+}
+_USERS_OWN = f"""
+    SELECT catalog, o.oid, nspname, name FROM ({{}}) o(catalog, oid, namespace, name)
+    JOIN pg_namespace n ON n.oid = namespace WHERE o.oid >= {_FIRST_USER_OID}"""
 _FUNCTIONS = f"""
     SELECT p.oid, nspname, proname, prosrc, coalesce(array_to_string(proconfig, ' ') ~ '(^| )search_path=', false)
     FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE p.oid >= {_FIRST_USER_OID}"""
@@ -30,6 +40,9 @@ _RELATIONS = f"""
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace LEFT JOIN pg_index i ON indexrelid = c.oid
     LEFT JOIN pg_inherits h ON inhrelid = c.oid AND relispartition
     WHERE c.oid >= {_FIRST_USER_OID} AND relkind <> 't' AND nspname <> 'pg_toast'"""
+
+
+Found = TypeVar("Found")
 
 
 class Relation(NamedTuple):
@@ -42,14 +55,14 @@ class Relation(NamedTuple):
 
 
 def _named(
-    pattern: re.Pattern[str], body: str, known: Mapping[str, list[tuple[int, str]]]
-) -> Iterator[tuple[int, str | None]]:
-    """Give each object's OID, with its schema if the body leaves that out."""
+    pattern: re.Pattern[str], body: str, known: Mapping[str, list[tuple[Found, str]]]
+) -> Iterator[tuple[Found, str | None]]:
+    """Give each object that the body names, with its schema if the body leaves that out."""
     for qualifier, word in set(pattern.findall(body)):
         for name in {word, word.lower()}:
-            for oid, schema in known.get(name, ()):
+            for found, schema in known.get(name, ()):
                 if qualifier.lower() in ("", schema.lower()):
-                    yield oid, None if qualifier else schema
+                    yield found, None if qualifier else schema
 
 
 class Dependencies:
@@ -102,6 +115,11 @@ class Dependencies:
             functions[name].append((oid, schema))
         for oid, relation in self.relations.items():
             relations[relation.name].append((oid, relation.schema))
+        others: dict[re.Pattern[str], dict[str, list[tuple[Address, str]]]] = {}
+        for pattern, query in _OTHER_NAMES.items():
+            others[pattern] = defaultdict(list)
+            for catalog, oid, schema, name in source.rows(_USERS_OWN.format(query)):
+                others[pattern][name].append(((catalog, oid), schema))
         for oid, _, _, body, has_own_path in rows:
             caller = (_FUNCTION, oid)
             if caller in self._extensions:
@@ -112,6 +130,8 @@ class Dependencies:
             )
             self._needs[caller] |= {(_FUNCTION, named) for named, _ in called}
             self._needs[caller] |= {(RELATION, named) for named, _ in drawn if self.relations[named].kind == "S"}
+            for pattern, known in others.items():
+                self._needs[caller] |= {named for named, _ in _named(pattern, body, known)}
             self._reads[caller] = {named for named, _ in read}
             if not has_own_path:
                 self._unqualified[caller] = {schema for _, schema in (*called, *read) if schema}
@@ -122,8 +142,11 @@ class Dependencies:
 
     def needed(self, tables: Iterable[int], present: Collection[Address] = ()) -> set[Address]:
         """The tables, their parts and all that these need. The search ends at objects that are `present`."""
+        return self.with_needs(((RELATION, oid) for oid in tables), present)
+
+    def with_needs(self, objects: Iterable[Address], present: Collection[Address] = ()) -> set[Address]:
         found: set[Address] = set()
-        pending = [(RELATION, oid) for oid in tables]
+        pending = list(objects)
         while pending:
             address = pending.pop()
             address = self._extensions.get(address, address)

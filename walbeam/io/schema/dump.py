@@ -31,6 +31,11 @@ _OPTIONS = (
     "--quote-all-identifiers",  # a newer target has more keywords
 )
 _LASTING_FAILURE = re.compile("permission denied|version mismatch|invalid connection option")
+# How `IN (...)` on a varchar is printed. Read back, the cast would move to each value. Without it, the parser adds it
+# again where it was, so that both sides have the same definition.
+_VARCHAR = r"'(?:[^']|'')*+'::character varying"
+_VARCHAR_LIST = re.compile(rf'(::"text" (?:= ANY|<> ALL) \()\((ARRAY\[{_VARCHAR}(?:, {_VARCHAR})*+\])\)::"text"\[\]')
+_WITH_EXPRESSIONS = ("TABLE", "DOMAIN", "VIEW", "MATERIALIZED VIEW", "INDEX", "CHECK CONSTRAINT", "POLICY", "TRIGGER")
 _WHERE = "Put its directory on PATH, or name it in WALBEAM_PG_BIN."
 
 Address = tuple[int, int]  # the OIDs of a catalog and of a row in it
@@ -122,6 +127,7 @@ def read_archive(archive: bytes) -> list[Entry]:
     def entry() -> Entry:
         number, _has_data, address = integer(), integer(), (int(text()), int(text()))
         name, kind, section, sql = text(), text(), integer(), text()
+        sql = _VARCHAR_LIST.sub(r"\1\2", sql) if kind in _WITH_EXPRESSIONS else sql
         _drop, _copy, schema, tablespace, access_method = (text() for _ in range(5))
         if version >= (1, 16):
             integer()  # the kind of relation

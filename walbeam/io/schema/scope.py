@@ -18,6 +18,7 @@ _PUBLISHABLE = "SELECT oid FROM pg_class WHERE relkind = 'r' AND relpersistence 
 class Scope(NamedTuple):
     is_whole: bool  # the publications leave out no table, and the table map renames none
     objects: list[DatabaseObject]
+    all_objects: list[DatabaseObject]  # the publisher's, whether they belong or not
     graph: Dependencies
     published: Sequence[PublishedTable]
 
@@ -25,15 +26,15 @@ class Scope(NamedTuple):
 def read_scope(
     source: Connection, published: Sequence[PublishedTable], settings: StoredSettings, definitions: bool = False
 ) -> Scope:
-    """An extension's members are listed only if their grants have been changed."""
-    graph = Dependencies(source)
-    objects = [each for each in read_objects(source, definitions) if each.has_changed_grants or not each.in_extension]
+    """An extension's members belong only if their grants have been changed."""
+    graph, listed = Dependencies(source), read_objects(source, definitions)
+    objects = [each for each in listed if each.has_changed_grants or not each.in_extension]
     in_place = [table for table in published if settings.rename(name := TableName(table.schema, table.name)) == name]
     unpublished = {(RELATION, oid) for (oid,) in source.rows(_PUBLISHABLE)}
     unpublished -= {(RELATION, leaf) for table in in_place for leaf in table.leaves}
     if len(in_place) == len(published) and all(each.in_extension for each in objects if each.address in unpublished):
-        return Scope(True, objects, graph, published)
+        return Scope(True, objects, listed, graph, published)
     needed = graph.needed(oid for table in in_place for oid in (table.oid, *table.all_leaves))
     # A foreign key is no reason to have the table that it points to.
     needed -= {key for key, table in graph.referenced.items() if (RELATION, table) not in needed}
-    return Scope(False, [each for each in objects if each.address in needed], graph, published)
+    return Scope(False, [each for each in objects if each.address in needed], listed, graph, published)
