@@ -3,6 +3,7 @@
 import re
 
 from tests.support.dumps import definitions
+from tests.support.library import sync
 from tests.support.migration import use_pg_dump
 from tests.support.roles import act_as
 
@@ -209,3 +210,38 @@ def test_the_rows_that_an_extension_has_made_give_way_to_the_publishers(pair):
     pair.target.sql("insert into units values (102, 'ours')")
     pair.walbeam.sync()
     assert pair.target.column("select name from units order by id") == ["meter", "foot", "theirs", "ours"]
+
+
+UNSENT = """
+    create table t (id int primary key);  insert into t values (1);  create view seen as table t;
+    create unlogged table cache as select 1 as n;  select lo_from_bytea(70001, 'secret')"""
+
+
+def test_a_cutover_under_writes_leaves_the_stream_able_to_go_on(pair):
+    use_pg_dump(pair)
+    pair.source.sql(f"""{UNSENT};  create domain positive as int;  alter table t add n positive;
+        update t set n = -1;  alter domain positive add check (value > 0) not valid""")
+    pair.publish()
+    pair.walbeam.sync("--copy-schema", "--no-copy-data")
+    pair.target.sql("insert into t values (1, -1)")
+    writer = pair.source.connect()
+    writer.execute("insert into cache values (2)")
+
+    result = pair.walbeam("cutover", expect=2)
+    assert "has an open write" in result.stderr and "lacks" not in result.stdout
+    writer.execute("update t set id = 2")
+    writer.commit()
+    pair.walbeam("cutover")
+
+    pair.assert_equal("t", "cache")
+    assert definitions(pair.target) == definitions(pair.source)
+
+
+def test_nothing_bypasses_a_step(pair, monkeypatch):
+    use_pg_dump(pair)
+    monkeypatch.setenv("WALBEAM_PG_BIN", pair.walbeam.env["WALBEAM_PG_BIN"])
+    pair.source.sql(UNSENT)
+    pair.publish()
+    sync(pair, copy_schema=True, step=lambda changes: changes.rows)
+    pair.walbeam("cutover")
+    assert [pair.target.count(name) for name in ("seen", "cache", "pg_largeobject_metadata")] == [1, 0, 0]

@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from psycopg.types.json import Jsonb
-
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.state.store import SCHEMA, Store
@@ -73,9 +71,3 @@ class StoredSettings:
 
 def read_settings(store: Store) -> StoredSettings:
     return StoredSettings.load(store.subscription().settings)
-
-
-def save_settings(store: Store, values: Mapping[str, Any]) -> None:
-    """Other keys stay as they are."""
-    query = "UPDATE walbeam.subscriptions SET settings = settings || $2 WHERE name = $1"
-    store.connection.run(query, store.name, Jsonb(values))

@@ -23,7 +23,7 @@ from walbeam.io.source.pending_changes import PendingChanges, open_writes
 from walbeam.io.source.publications import PublishedTable, published_tables
 from walbeam.io.state.pause_request import PauseRequest
 from walbeam.io.state.store import UNCOPIED, Store, TableState
-from walbeam.io.state.stored_settings import RETIRED, read_settings, save_settings
+from walbeam.io.state.stored_settings import RETIRED, read_settings
 from walbeam.io.verify.drift import drifted_tables
 from walbeam.io.verify.table_pairs import why_not_ready
 from walbeam.options import Subscription
@@ -66,7 +66,7 @@ def cut_over(subscription: Subscription, engine: Engine, ignore_schema: bool = F
     began = time.monotonic()
     with open_store(subscription) as store, open_publisher(subscription, store.subscription()) as source:
         if store.subscription().settings.get(RETIRED):  # by a `--reverse` that was cut off
-            save_settings(store, {RETIRED: False})
+            store.update_settings({RETIRED: None})
         if reverse:
             check_way_back(source, store)
         with closing(PendingChanges(subscription, store.subscription())) as pending:

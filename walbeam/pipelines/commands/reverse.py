@@ -22,7 +22,7 @@ from walbeam.io.source.publications import published_tables
 from walbeam.io.state.lease import is_running
 from walbeam.io.state.moved import Kind, Stamps, load_moved, record_moved
 from walbeam.io.state.store import Store
-from walbeam.io.state.stored_settings import RETIRED, WAY_BACK, read_settings, save_settings
+from walbeam.io.state.stored_settings import RETIRED, WAY_BACK, read_settings
 from walbeam.options import RunOptions, Subscription
 from walbeam.pipelines.commands import admin
 from walbeam.pipelines.run.subscriber import Subscriber
@@ -58,7 +58,7 @@ def set_up_way_back(subscription: Subscription, source: Connection, store: Store
         _require(prerequisites.table_problems(source, tables, options, lambda name: name, target, publications))
         _retire(subscription, source, store, lsn)
     except BaseException:
-        save_settings(store, {RETIRED: False})
+        store.update_settings({RETIRED: None})
         drop_publications(target, created)
         raise
     admin.drop(subscription)
@@ -72,7 +72,7 @@ def set_up_way_back(subscription: Subscription, source: Connection, store: Store
         ) from None
     old = Store(source, store.name)
     with source.transaction():
-        save_settings(old, {WAY_BACK: True, "copy_schema": settings.copy_schema, "no_owner": settings.no_owner})
+        old.update_settings({WAY_BACK: True, "copy_schema": settings.copy_schema, "no_owner": settings.no_owner})
         record_moved(old, Kind.PREPARED, {"": Stamps()})
         for kind, records in moved.items():
             record_moved(old, kind, {name: Stamps(*reversed(stamps)) for name, stamps in records.items()})
@@ -90,7 +90,7 @@ def _require(*groups: Iterable[Problem]) -> None:
 
 def _retire(subscription: Subscription, source: Connection, store: Store, lsn: int) -> None:
     """Have `walbeam run` exit, and make sure that nothing is left for it."""
-    save_settings(store, {RETIRED: True})
+    store.update_settings({RETIRED: True})
     deadline = time.monotonic() + _RETIRES_WITHIN_S
     while is_running(store.connection, store.name):
         if time.monotonic() > deadline:

@@ -10,7 +10,7 @@ from walbeam.errors import PrerequisiteError
 from walbeam.io.changelog.directory import LogDirectory
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.state.store import Store
-from walbeam.io.state.stored_settings import StoredSettings, save_settings
+from walbeam.io.state.stored_settings import StoredSettings
 from walbeam.protocol.lsn import format_lsn
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def for_later_run(wanted: StoredSettings, store: Store) -> StoredSettings:
     if settings.step and not stored.step:
         log.warning("The rows on the target have not been through the step. `walbeam resync --all` replaces them.")
     if settings != stored:
-        save_settings(store, settings.as_json())
+        store.update_settings(settings.as_json())
     return settings
 
 

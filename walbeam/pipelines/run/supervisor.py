@@ -77,6 +77,7 @@ class Supervisor:
                 self._context.wake.clear()
                 interval = self._tick()
                 if interval is None:
+                    self._preparation.wait(stop)
                     log.info("Reached %s.", format_lsn(self._main_stream.position))
                     return
                 self._context.wake.wait(interval)
@@ -103,7 +104,6 @@ class Supervisor:
             raise copies.fatal
         pending = bool(unsettled or context.stored.next_publications or handover.keeps_slot or self._builds.pending)
         self._preparation.attend(is_due=not pending)
-        pending = pending or self._preparation.pending
         halt_lsn = END_OF_LOG if self._until is None or pending else self._until
         if halted and main_stream.position >= halt_lsn:
             return None

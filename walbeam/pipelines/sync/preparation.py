@@ -30,15 +30,20 @@ log = logging.getLogger(__name__)
 
 class Preparation:
     def __init__(self, context: Context) -> None:
-        self.pending = bool(context.options.copy_schema) and not load_moved(context.store, Kind.PREPARED)
+        self._is_wanted = bool(context.options.copy_schema) and not load_moved(context.store, Kind.PREPARED)
         self._context = context
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
 
     def attend(self, is_due: bool) -> None:
-        if self.pending and is_due and not self._thread:
+        if self._is_wanted and is_due and not self._thread:
             self._thread = threading.Thread(target=self._run, name="preparation", daemon=True)
             self._thread.start()
+
+    def wait(self, stop: threading.Event) -> None:
+        """Until the work that has begun is done, or `stop` is set."""
+        while self._thread and self._thread.is_alive() and not stop.is_set():
+            self._thread.join(timeout=0.1)
 
     def close(self) -> None:
         self._stop.set()
@@ -55,9 +60,6 @@ class Preparation:
         except (WalbeamError, psycopg.Error) as error:
             if not self._stop.is_set():
                 log.warning("Left some work to the cutover: %s.", describe(error).rstrip("."))
-        finally:
-            self.pending = False
-            self._context.wake.set()
 
     def _prepare(self, store: Store) -> None:
         dsn, settings = self._context.subscription.source, read_settings(store)
