@@ -22,7 +22,7 @@ SERVERS = ("--source", "dbname=a", "--target", "dbname=b")
 
 
 def parsed(*arguments):
-    return run.make_context("run", [str(argument) for argument in arguments]).params
+    return run.make_context("run", [str(argument) for argument in arguments], click.Context(group)).params
 
 
 @pytest.mark.parametrize("name", group.commands)

@@ -33,8 +33,9 @@ def check(subscription: Subscription, **chosen: Any) -> None:
         own = [problem for problem in problems if problem.side == side]
         click.secho(f"On the {side}:{'' if own else ' nothing to fix.'}", bold=True)
         for problem in own:
-            click.echo(f"  - {hide_passwords(problem.cause)}")
-            if problem.sql:
+            cause = hide_passwords(problem.cause)
+            click.echo(f"  - {cause}")
+            if problem.sql and cause == problem.cause:  # otherwise it has a connection string in place of a name
                 click.secho(f"      {problem.sql}", fg="cyan")
     for hint in (problem for problem in found if problem.optional):
         click.echo(f"Optional: {hint.cause} Run on the {hint.side}:")
