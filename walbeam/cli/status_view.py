@@ -91,7 +91,7 @@ def _facts(status: Status) -> Iterator[tuple[str, str | Text]]:
 def _state(status: Status) -> Text:
     details = [f"process {status.process}"] if status.process else []
     details += [f"streaming {status.streaming}"] if status.streaming else []
-    if not status.running:  # a run lets go of the subscription while a server is away
+    if not status.running:  # the process lets go of the subscription while a server is away
         details = ["`walbeam run` " + ("is down" if status.state == State.STOPPED else "waits for a server")]
     return Text.assemble((status.state, _COLOURS[status.state]), f" ({', '.join(details)})" if details else "")
 

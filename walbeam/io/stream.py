@@ -16,7 +16,7 @@ from functools import partial
 
 import psycopg
 
-from walbeam.errors import Feature, PrerequisiteError, TransientError
+from walbeam.errors import Feature, PrerequisiteError, RestartNeeded, TransientError
 from walbeam.io.backlog import Backlog
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe, is_transient
@@ -199,6 +199,9 @@ class Stream:
         except BaseException as error:
             if is_transient(error):
                 self.fail(error)
+            elif isinstance(error, psycopg.errors.InternalError_) and self.plan.streaming is not Streaming.OFF:
+                # Such as at DDL in a streamed subtransaction that is rolled back. Once committed, it decodes well.
+                self._read_error = RestartNeeded(f"The publisher says: {describe(error)}.", {Feature.STREAMING})
             elif isinstance(error, psycopg.Error):
                 self._read_error = self._explain(error)
             else:  # all that came before it is still applied

@@ -45,7 +45,7 @@ def _key(definition: bytes) -> frozenset[bytes] | None:
 
 
 def leaf_identities(definition: bytes) -> list[Identity]:
-    """Those that `LeafIdentities.amend` has put into a Relation message."""
+    """The leaves' identities that `LeafIdentities.amend` has put into a Relation message."""
     definition = without_encoding(definition)
     if not definition or definition[(layout := _layout(definition)).identity_at] != _BY_LEAF:
         return []

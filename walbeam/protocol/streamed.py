@@ -96,7 +96,7 @@ class StreamedTransactions:
             return list(self._open)
 
     def long_held_xids(self) -> list[int]:
-        """Those that would gain from an early start, if they turned out to have committed."""
+        """The large transactions without a writer. If one has committed, a writer can start on it early."""
         with self._lock:
             held = {xid: own for xid, own in self._open.items() if own.writer is None and not own.committed}
             return [xid for xid, own in held.items() if own.runs > _LONG_TRANSACTION]

@@ -71,7 +71,7 @@ class Undecided:
         self.has_touched_block = False
 
     def note_block(self, payload: bytes, repeated: Collection[int]) -> None:
-        """SavepointId the block's transactions that have overtaken a waiting one, and learn where repeated ones end."""
+        """Mark the block's transactions that have overtaken a waiting one, and learn where repeated ones end."""
         overtaking = self._first().offset if self._waiting else len(payload)
         xid = 0
         for at, _ in frames(payload, 0 if repeated else overtaking):

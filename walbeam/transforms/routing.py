@@ -36,7 +36,7 @@ class Progress:
 
     runs: int = 0
     writer: int | None = None
-    has_held: bool = False  # then no later segment may overtake
+    has_held: bool = False  # once a segment is held, later ones are too, to keep their order
     buffered: int = 0  # bytes
     savepoints: int = 0
     greatest_age: int = 0  # of the subtransactions in the held segments

@@ -219,7 +219,7 @@ def test_a_copy_starts_again_if_its_rows_may_have_changed_unseen(old_pair):
     pair.assert_equal(*names)
 
     pair.target.sql("update walbeam.tables set resync = true where table_name = 'shared'")
-    assert f"also holds the rows of the subscription {pair.name}_b" in pair.walbeam.sync(expect=3).stderr
+    assert f"also fed by the subscription {pair.name}_b" in pair.walbeam.sync().stderr
     assert pair.target.count("shared") == ROWS
 
 

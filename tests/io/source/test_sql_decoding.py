@@ -76,7 +76,9 @@ def test_sql_is_used_only_under_a_cap_on_temporary_files(backlog_pair):
         return sql_decodings(pair) > before
 
     assert not decodes_through_sql(0)
-    pair.source.sql(re.search(r"^ +((GRANT|ALTER) .*temp_file_limit.*;)$", pair.walbeam("check").stdout, re.M)[1])
+    pair.source.sql(
+        re.search(r"^ +((GRANT|ALTER) .*temp_file_limit.*;)$", pair.walbeam("check", expect=None).stdout, re.M)[1]
+    )
     assert decodes_through_sql(100)
 
 
@@ -93,12 +95,13 @@ def test_a_chunk_past_the_cap_is_left_to_the_walsender(backlog_pair):
 
 
 def test_a_stream_that_falls_behind_returns_to_sql(backlog_pair):
-    pair, before = backlog_pair, sql_decodings(backlog_pair)
-    slow_sender = "import time, walbeam.io.source.pace as pace; pace.Pace.wait_s = lambda *_: time.sleep(0.2) or 0"
-    eager = [(sql_decoding, name, 1 << 20) for name in ("WORTH_A_RESTART", "LEAST_BACKLOG")]
+    pair = backlog_pair
+    slow_sender = "import time, walbeam.io.source.pace as pace; pace.Pace.wait_s = lambda *_: time.sleep(0.5) or 0"
+    eager = [(sql_decoding, "WORTH_A_RESTART", 1 << 18), (sql_decoding, "LEAST_BACKLOG", 1 << 17)]
     *python, script = patched(*eager, (pace, "BUSY_WINDOW_S", 10))
     running = pair.walbeam.start(program=(*python, f"{slow_sender}\n{script}"))
     pair.wait_streaming()
-    pair.source.each("set synchronous_commit = off", small_transactions(60_000), "reset synchronous_commit")
+    before = sql_decodings(pair)
+    pair.source.each("set synchronous_commit = off", small_transactions(30_000), "reset synchronous_commit")
     running.wait_for(lambda: sql_decodings(pair) > before)
     pair.wait_equal()

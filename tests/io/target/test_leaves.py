@@ -42,6 +42,18 @@ def test_each_mix_of_identities_into_the_same_tree_and_into_a_plain_table(each_p
     assert "delete_missing" not in counters(pair.target)
 
 
+def test_a_null_under_full_is_no_key(pair):
+    pair.source.sql("""create table t (k int, u int, v text) partition by list (k);
+        create table keyed partition of t (primary key (u)) for values in (1);
+        create table whole partition of t for values in (2); alter table whole replica identity full""")
+    pair.target.sql("create table t (k int, u int unique, v text)")
+    pair.publish("for table t with (publish_via_partition_root)")
+    pair.walbeam.sync()
+    pair.source.each("insert into t values (1, 1, 'a'), (2, null, 'x'), (2, null, 'y')", "delete from t where v = 'x'")
+    pair.walbeam.sync()
+    pair.assert_equal()
+
+
 def test_a_key_that_two_leaves_share_is_told_apart_or_refused(pair):
     pair.create(tree("t", (FULL, KEY, KEY), "code"), "for all tables with (publish_via_partition_root)")
     pair.source.sql("insert into t values (1, 1, 'low'), (1, 60, 'high')")

@@ -61,6 +61,44 @@ def test_a_trigger_may_alter_tables_for_the_rows_that_follow(pair):
         pair.assert_equal()
 
 
+def test_a_trigger_may_add_an_enum_value_swap_tables_and_change_its_role(pair):
+    schema = """create type mood as enum ('a'); create table t (id int primary key, v mood);
+        create table t_new (like t including all); create table ddl (id serial primary key, statement text)"""
+    subscribe(pair, schema)
+    pair.target.sql("""
+        create function run_ddl() returns trigger language plpgsql as
+            $$ begin execute new.statement; return null; end $$;
+        create trigger run_ddl after insert on ddl for each row execute function run_ddl();
+        alter table ddl enable replica trigger run_ddl""")
+
+    def ddl(statement):
+        return f"{statement}; insert into ddl (statement) values ($${statement}$$)"
+
+    pair.source.each(
+        ddl("alter type public.mood add value 'b'"),
+        "insert into t values (1, 'b'); insert into t_new values (2, 'b')",
+        ddl("alter table public.t rename to t_old; alter table public.t_new rename to t"),
+        "truncate t_old",
+        "insert into ddl (statement) values ('set synchronous_commit = off; set local role pg_monitor')",
+    )
+    pair.walbeam.start()
+    pair.wait_confirmed()
+    pair.source.sql("""insert into ddl (statement)
+        values ($$select 1 / (current_setting('synchronous_commit') = 'on')::int$$)""")
+    pair.wait_equal()
+
+
+def test_a_table_that_is_rebuilt_on_the_target_is_noticed(pair):
+    subscribe(pair, "create table t (id int primary key, v bigint)")
+    pair.walbeam.start()
+    pair.source.sql("insert into t values (0, 5)")
+    pair.wait_equal()
+    pair.target.sql("""create table rebuilt (id int primary key, v float8); insert into rebuilt table t;
+        alter table t rename to t_old; alter table rebuilt rename to t""")
+    pair.source.sql("insert into t select generate_series(1, 450), 5")
+    pair.wait_equal()
+
+
 def subscriber_thread(pair, cleanup, **particulars):
     subscription = walbeam.Subscription(pair.source.dsn, pair.target.dsn, ("pub",), pair.name)
     subscriber = walbeam.Subscriber(subscription, **particulars)

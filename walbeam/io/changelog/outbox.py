@@ -21,7 +21,6 @@ from walbeam.io.state.outbox import Entry, Outbox, stamp_entries, store_entry
 from walbeam.io.target.writer import Writer
 from walbeam.protocol.batches import Section
 from walbeam.protocol.cells import Place, count_changes
-from walbeam.protocol.changes import read_frames
 from walbeam.protocol.messages import Column, Commit, CommitPrepared, Ending, Relation
 from walbeam.protocol.runs import Kind, Run
 
@@ -42,10 +41,7 @@ class Recorder:
 
     def before_commit(self, writer: Writer, run: Run, ending: Ending) -> None:
         if run.kind is Kind.BLOCK:
-            end = len(run.payload)
-            if ending != run.ending:  # a later transaction of the block was refused
-                end = next(at for at, frame in read_frames(run.payload, run.tables) if frame == ending)
-            self._store(writer, run, run.payload[:end], ending)
+            self._store(writer, run, run.payload, ending)
         elif isinstance(ending, Commit | CommitPrepared):
             writer.add(stamp_entries(*self._owner, run.xid, ending))
 

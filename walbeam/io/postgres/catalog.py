@@ -117,6 +117,9 @@ def missing_table(name: TableName) -> PrerequisiteError:
 def stamp_sql(family: str) -> str:
     """A number that changes with anything that this module reads. The stamps of several tables add up."""
     parts = (
+        # Statements go by name, which may come to mean another table.
+        """hashtext(concat(nspname, '.', relname))::int8
+            FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = member""",
         "sum(xmin::text::int8) FROM pg_attribute WHERE attrelid = member AND attnum > 0",
         "sum(xmin::text::int8) FROM pg_trigger WHERE tgrelid = member AND tgenabled IN ('A', 'R')",
         "sum(xmin::text::int8) FROM pg_rewrite WHERE ev_class = member AND ev_enabled IN ('A', 'R')",

@@ -6,7 +6,8 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, Literal, TypeVar
 
 import psycopg
@@ -96,6 +97,7 @@ class Connection(psycopg.Connection[TupleRow]):
     side: Side = "target"
     is_encrypted = False
     encoding = encodings.UTF8
+    settings: Mapping[str, str] = MappingProxyType({})  # those that walbeam has made
     patience_s: float | None = None
     stop: threading.Event | None = None
     waiting_since: float | None = None
@@ -172,6 +174,11 @@ class Connection(psycopg.Connection[TupleRow]):
 
     def configure(self, settings: dict[str, str]) -> None:
         self.run(f"SELECT {_set_all(settings)}")
+        self.settings = {**self.settings, **settings}
+
+    def restoring_sql(self) -> str:
+        """Undoes what code on the server, such as a trigger, has done to walbeam's settings."""
+        return f"SELECT {_set_all(self.settings)}"
 
 
 def _json_without_escapes(value: object) -> str:
@@ -179,7 +186,7 @@ def _json_without_escapes(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _set_all(settings: dict[str, str]) -> str:
+def _set_all(settings: Mapping[str, str]) -> str:
     return ", ".join(
         f"pg_catalog.set_config({literal(name)}, {literal(value)}, false)" for name, value in settings.items()
     )
@@ -269,6 +276,8 @@ def connect(
             f"The {side} is reached through a connection pooler, such as PgBouncer. walbeam changes its sessions' "
             "settings, which the pooler would pass on to the application. Connect to the server itself."
         )
+    durability = {"synchronous_commit": answers[0][1]} if side == "target" else {}
+    connection.settings = {**settings, **durability, "client_encoding": encodings.UTF8}
     connection.is_encrypted = connection.pgconn.ssl_in_use or bool(answers[0][0])
     return connection
 

@@ -1,6 +1,7 @@
-"""Whether the servers have room for all that a run uses at its busiest: when tables join while the others flow.
+"""Whether the servers have enough slots, senders, origins and connections for the most that walbeam needs at once.
 
-What the subscription holds already counts as free. A run may get by with less, so none of this is fatal in advance.
+That is when a new table is copied while the others are being followed. What the subscription holds already counts as
+free. It may never need that much, so none of these problems stops it in advance.
 """
 
 from __future__ import annotations

@@ -77,7 +77,7 @@ class ChunkSource:
         self.size += len(wire) - before
         if self._rows.has_ended:
             slot = slots.find_slot(self.connection, self._slot)
-            assert slot and slot.confirmed_lsn and slot.restart_lsn, "it lasts as long as its connection"
+            assert slot and slot.confirmed_lsn and slot.restart_lsn, "a temporary slot outlasts its chunks"
             self.position, self.restart_lsn, self.in_chunk = slot.confirmed_lsn, slot.restart_lsn, False
         return arrived > 0
 

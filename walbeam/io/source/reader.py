@@ -166,7 +166,7 @@ class Reader:
             else:
                 self._receive(0.002 if cutter.holds_changes else _FEEDBACK_INTERVAL_S / 2)
             return True
-        self._heard_at = time.monotonic()  # it was not listening
+        self._heard_at = time.monotonic()  # time without reading is no silence of the publisher's
         if self._sql:
             self._sql.set_rest_aside()
         return True

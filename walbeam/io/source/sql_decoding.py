@@ -39,11 +39,11 @@ _SAMPLE = _READ_SIZE = 1 << 20
 _LONGEST_DECODING_S = 10.0
 _LONGEST_FLUSH_S = 1.0
 _MOST_LOG_PER_MESSAGE, _LARGEST_MEAN_MESSAGE = 2000, 600
-_CONFIRM_INTERVAL_S = 10.0  # each time reads the log once more
+_CONFIRM_INTERVAL_S = 10.0  # not more often, since advancing the slot has the publisher read its log again
 
 # Before these minor versions, advancing a slot could let VACUUM remove catalog rows that it still needs.
 _FIXED_VERSIONS = {14: 140018, 15: 150013, 16: 160009, 17: 170005}
-# Only the last chunk can be streamed. A publisher that is told to stream early must get its way.
+# Only the last chunk can be streamed. So a publisher whose settings ask for early streaming gets no chunks.
 _STREAMS_EARLY = """
     pg_size_bytes(current_setting('logical_decoding_work_mem')) < 32 * 1024 * 1024
         OR current_setting('debug_logical_replication_streaming', true) IS NOT DISTINCT FROM 'immediate'"""

@@ -1,4 +1,4 @@
-"""What a subscription does beyond mirroring its tables. It is stored, so that no later run can leave it out."""
+"""What a subscription does beyond mirroring its tables. It is stored, so that it is never left out later."""
 
 from __future__ import annotations
 

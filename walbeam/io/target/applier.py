@@ -28,8 +28,7 @@ from walbeam.io.target.overlap import meet
 from walbeam.io.target.writer import AfterSection, Destination, Writer
 from walbeam.protocol.batches import Batch, Footprint
 from walbeam.protocol.cells import count_changes
-from walbeam.protocol.changes import read_frames
-from walbeam.protocol.messages import Commit, CommitPrepared, Ending, Prepare
+from walbeam.protocol.messages import CommitPrepared, Ending, Prepare
 from walbeam.protocol.runs import Kind, Marking, Run
 
 # Called just before each commit that moves the position, in their order. It may add to the open transaction.
@@ -101,7 +100,7 @@ class Applier:
         self._open(self._workers[0])
 
     def submit(self, batch: Batch, done: Callable[[], None] = lambda: None) -> None:
-        """Queue a batch. Binder must come in the order of the commit sequence."""
+        """Queue a batch. Calls must come in the order of the commit sequence."""
         run = batch.run
         if run.sequence < self._sequence:
             raise WalbeamError(f"The commit sequence puts run {run.sequence} after a later one, unlike the publisher.")
@@ -282,43 +281,30 @@ class Applier:
     def _commit_in_slices(self, writer: Writer, run: Run, size: int) -> None:
         done = 0
         while done < len(run.payload):
-            next_slice = slices.cut(run, done, size)
-            self._commit_slice(writer, next_slice)
-            done += len(next_slice.payload)
+            done += self._commit_slice(writer, slices.cut(run, done, size))
 
-    def _commit_slice(self, writer: Writer, run: Run) -> None:
+    def _commit_slice(self, writer: Writer, run: Run) -> int:
+        """Give the size of what it has committed: all, or the transactions before one that the target refuses."""
         assert run.ending
         try:
             if not writer.try_block(slices.in_order(run)):
-                self._replay_block(writer, run)
+                writer.replay(run, 0, len(run.payload))
+                writer.changes = count_changes(run.payload)
             self._commit(writer, run, run.ending, run.transactions)
+        except RefusedError as refused:
+            writer.rollback()
+            _require_order(run)
+            # It may only need those to have committed, as for an enum value that a trigger has added.
+            if earlier := slices.size_before(run, refused.lsn):
+                return self._commit_slice(writer, slices.cut(run, 0, earlier))
+            raise
         except OutOfMemory:  # transactions that each fit in the target's lock table can overflow it together
             writer.rollback()
             if run.transactions <= 1:
                 raise
             _require_order(run)
             self._commit_in_slices(writer, run, slices.half(run))
-
-    def _replay_block(self, writer: Writer, run: Run) -> None:
-        try:
-            writer.replay(run, 0, len(run.payload))
-        except RefusedError as refused:
-            writer.rollback()
-            _require_order(run)
-            self._commit_before(writer, run, refused.lsn)
-            raise
-        writer.changes = count_changes(run.payload)
-
-    def _commit_before(self, writer: Writer, run: Run, lsn: int) -> None:
-        """Commit the block's transactions that come before the refused one."""
-        last, end, transactions = None, 0, 0
-        for at, frame in read_frames(run.payload, run.tables):
-            if isinstance(frame, Commit) and frame.lsn < lsn:
-                last, end, transactions = frame, at, transactions + 1
-        if last:
-            writer.replay(run, 0, end)
-            writer.changes = count_changes(run.payload[:end])
-            self._commit(writer, run, last, transactions)
+        return len(run.payload)
 
     def _end(self, writer: Writer, run: Run, ending: Ending) -> None:
         if isinstance(ending, Prepare) and ending.xid not in self._prepared:
@@ -333,7 +319,7 @@ class Applier:
             counts, self._counts = self._counts, Counter()
         if self.before_commit:
             self.before_commit(writer, run, ending)
-        marking = run.marking if run.marking and ending == run.ending else Marking(ending.end_lsn, (), ())
+        marking = run.marking or Marking(ending.end_lsn, (), ())
         marking = marking._replace(position=max(self.position, marking.position))
         writer.commit(self.position, marking, ending, transactions, counts + Counter(run.counts))
         self.position = marking.position

@@ -20,7 +20,7 @@ def excerpt(run: Run, start: int, end: int) -> Run:
 
 
 def first_change_to(run: Run, relids: Collection[int]) -> tuple[int, int] | None:
-    """Its offset, and the table."""
+    """The offset and the table of the run's first change to one of these tables, if it has any."""
     changes = _changes(run) if relids else ()
     return next(((at, relid) for at, changed in changes for relid in changed if relid in relids), None)
 

@@ -139,7 +139,7 @@ class Binder:
         return command(f"TRUNCATE {tables}{' RESTART IDENTITY' * truncate.restart_identity}")
 
     def instead_of(self, run: Run, truncate: Truncate) -> list[BoundStatement]:
-        """A foreign key forbids a TRUNCATE without the other table, which another stream empties. It allows this."""
+        """DELETE statements for a TRUNCATE that a foreign key forbids, as its other table is in another stream."""
         return [command(f"DELETE FROM {table}") for table in self._truncated(run, truncate)]
 
     def _truncated(self, run: Run, truncate: Truncate) -> list[str]:

@@ -193,6 +193,8 @@ class SetResolver:
         if self._judge(Conflict(f"{kind}_missing"), missing, has_local=False) is Action.APPLY and kind == "update":
             self._insert_all(missing)
         if self._judge(Conflict(f"{kind}_origin_differs"), rows.where(foreign), has_local=True) is Action.SKIP:
+            if kind == "delete":  # the row stays, in the way of inserts that folding may have cancelled
+                raise _NeedsReplay
             present &= ~foreign
         columns = tuple(place for place in rows.values if place not in statements.key)
         self._change_all(rows.where(present), statements.update_set if rows.values else statements.delete_set, columns)

@@ -129,6 +129,8 @@ class _ChangeResolver:
         """Tell whether the change is dealt with: it affected a row, or met a conflict that is now resolved."""
         outcome = self._pipeline.attempt([SAVEPOINT, call._replace(rows=None), RELEASE])
         if outcome.error is None:
+            if (outcome.results[1].command_tuples or 0) > 1 and not self._table.in_order:  # a rule can do anything
+                raise self._refusal("its key finds several rows")
             return bool(outcome.results[1].command_tuples)
         self._pipeline.run(UNDO, RELEASE)
         if resolving or not isinstance(outcome.error, psycopg.errors.UniqueViolation):

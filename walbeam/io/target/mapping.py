@@ -60,9 +60,11 @@ def map_table(relation: Relation, definition: bytes, target: TargetTable, versio
         places = frozenset(place for place, column in enumerate(relation.columns) if column.in_identity)
         return mapped(Identity(places, relation.identity == FULL_IDENTITY))
     common = mapped(Identity(frozenset.intersection(*(leaf.columns for leaf in leaves)), False))
-    if common.table.matching is Matching.KEY:
+    # Under FULL, a key can be NULL, and then many rows can have it.
+    can_be_null = any(leaf.full for leaf in leaves) and not all(columns[place].not_null for place in common.table.key)
+    if common.table.matching is Matching.KEY and not can_be_null:
         return common
-    # Taken as FULL, a leaf's key finds its row without an index too.
+    # Each leaf's identity is matched as FULL is, by comparing all its columns, so it needs no index on the target.
     by_leaf = [replace(mapped(leaf._replace(full=True)), identity=leaf) for leaf in leaves]
     # With no key, Plan leaves the updates and deletes in their order.
     return replace(mapped(Identity(frozenset(), False)), by_leaf=by_leaf)

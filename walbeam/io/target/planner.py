@@ -36,7 +36,10 @@ def is_switch(call: BoundStatement) -> bool:
 
 
 def with_settings(calls: Iterable[tuple[Exceptions | None, BoundStatement]]) -> Iterator[BoundStatement]:
-    """None means that any will do. The server may plan a prepared statement anew at any execution."""
+    """Put the planner settings that each statement needs before it. A statement with None needs no particular ones.
+
+    They are set for each execution, since the server may plan a prepared statement anew at any of them.
+    """
     current = USUAL
     for wanted, call in calls:
         if wanted is not None and wanted is not current:

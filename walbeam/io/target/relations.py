@@ -64,6 +64,11 @@ class Mappings:
         self._base_types = base_types
         self._rename = rename
         self._at_start = describe_tables(connection, [rename(table.name) for table in subscribed.values()])
+        self._target_oids = {  # of the tables that each one's changes last went to
+            relid: target.oid
+            for relid, table in subscribed.items()
+            if (target := self._at_start.get(rename(table.name)))
+        }
         self._lock = threading.Lock()
         self._newest: dict[bytes, Table] = {}  # by Relation message
         self._known: dict[tuple[bytes, object], Table] = {}  # by that message and the state of the target's table
@@ -121,7 +126,13 @@ class Mappings:
             for each in relations
         ]
         found = describe_tables(connection, list({name for both in names for name in both}))
-        return [found.get(stored) or found.get(sent) for stored, sent in names]
+        targets: list[TargetTable | None] = []
+        for relation, both in zip(relations, names, strict=True):
+            candidates = [found[name] for name in both if name in found]
+            # If both names exist, another table may have taken the old one.
+            same = [target for target in candidates if target.oid == self._target_oids.get(relation.relid)]
+            targets.append(next(iter(same or candidates), None))
+        return targets
 
     def _note(self, connection: Connection, definition: bytes, target: TargetTable | None) -> Table:
         key = (definition, target and (target.oid, target.name, target.stamp))
@@ -130,6 +141,8 @@ class Mappings:
                 self._known[key], mapping = self._map(connection, definition, target, len(self._by_version))
                 self._by_version.append(mapping)
             table = self._newest[definition] = self._known[key]
+            if target:
+                self._target_oids[_decode(definition).relid] = target.oid
         return table
 
     def _map(

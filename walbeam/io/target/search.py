@@ -35,7 +35,7 @@ def as_stored(value: str, column: TargetColumn, in_array: bool = False) -> str:
 
 
 class Search:
-    """`partition`, a table's OID, limits it to that one."""
+    """The SQL conditions that find a change's row: in the whole table, or in the partition with the given OID."""
 
     def __init__(self, mapping: Mapping, partition: int = 0) -> None:
         self._mapping = mapping

@@ -48,6 +48,12 @@ def cut(run: Run, start: int, size: int) -> Run:
     return replace(run, payload=payload[start:], transactions=transactions)
 
 
+def size_before(run: Run, lsn: int) -> int:
+    """The size of the block's transactions that finish below `lsn`."""
+    begins = (at for at, _ in frames(run.payload) if run.payload[at + 4] == ord("B"))
+    return next((at for at in begins if int.from_bytes(run.payload[at + 5 : at + 13]) >= lsn), 0)
+
+
 def half(run: Run) -> int:
     """A size that takes about half of the transactions, and never all of several."""
     ends = [end for at, end in frames(run.payload) if run.payload[at + 4] == ord("C")]

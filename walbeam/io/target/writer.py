@@ -132,7 +132,7 @@ class Writer:
     def commit(self, position: int, marking: Marking, ending: Ending, transactions: int, counts: Counter[str]) -> None:
         """Commit the open transaction together with the move from `position` to the marking's."""
         self._begin()
-        finish_conflicts(self._context, ending.lsn)
+        self._finish(ending)
         totals = (transactions, self.changes, counts + self._counts)
         calls = [*self._due(), *self._destination.progress.advance(position, marking, _time(ending), *totals)]
         self._end(calls, "COMMIT", ending)
@@ -140,7 +140,7 @@ class Writer:
     def prepare(self, ending: Ending) -> None:
         """The progress row is left alone: a prepared transaction would keep it locked."""
         self._begin()
-        finish_conflicts(self._context, ending.lsn)
+        self._finish(ending)
         counts, changes = self._counts.copy(), self.changes
         marker = self._destination.progress.mark(ending.xid)
         self._end([*self._due(), marker], f"PREPARE TRANSACTION {self._gid(ending.xid)}", ending)
@@ -170,6 +170,7 @@ class Writer:
     def _apply_with_care(self, run: Run, has_failed: bool) -> None:
         """A replica trigger can alter a table for the changes after it. If one may have, the run goes in halves."""
         current = self.refreshed(run)
+        self._has_fired_triggers |= any(table.in_order for table in current.tables.values())
         misfits = self._mappings.misfits(current)
         if unfit := barriers.first_change_to(current, misfits):
             barrier, relid = unfit
@@ -214,6 +215,15 @@ class Writer:
     def _has_same_tables(self, run: Run) -> bool:
         return self._attempt([self._binder.same_tables(run)])
 
+    def _finish(self, ending: Ending) -> None:
+        """What must come between a transaction's last change and walbeam's own statements."""
+        if self._has_fired_triggers:  # they may have set another role, or turned synchronous_commit off
+            self._deferred[:0] = [command("RESET ROLE"), command(self.connection.restoring_sql())]
+            self._has_fired_triggers = False
+        if self._context.unfinished:
+            self._pipeline.run(*self._due())
+            finish_conflicts(self._context, ending.lsn)
+
     def _gid(self, xid: int) -> str:
         return literal(f"{self._prefix}{xid}")
 
@@ -254,6 +264,7 @@ class Writer:
         """Apply the operations, with those conflicts that can be judged as sets. After False, the caller rolls back."""
         if not self._mappings.is_current(run):
             return False
+        self._has_fired_triggers |= any(table.in_order for table in run.tables.values())
         if not is_worth_judging(operations):
             return self._try_as_planned(run, operations)
         self._deferred.append(command("SAVEPOINT sets"))

@@ -31,7 +31,7 @@ class RunWatch:
         self._logged_at = time.monotonic() - _LOG_INTERVAL_S + 2
 
     def is_up(self, goal: str) -> bool:
-        """Raises if the run fails anew and cannot get on."""
+        """Raises if that process fails anew and cannot get on."""
         stored = self._store.subscription()
         if stored.last_error_at != self._failed_at:
             self._failed_at = stored.last_error_at
@@ -55,7 +55,7 @@ class RunWatch:
 
 
 def irreproducible(stored: StoredSubscription) -> str | None:
-    """What the last run did that a run with the default options must not leave out."""
+    """What the last `walbeam run` did that one with the default options would leave out."""
     settings = StoredSettings.load(stored.settings)
     if settings.step:
         return f"the step {settings.step}"

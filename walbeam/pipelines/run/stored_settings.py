@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def _completed(wanted: StoredSettings, stored: StoredSettings, name: str) -> StoredSettings:
-    """What the run leaves out comes from the store. A step is code, so it cannot."""
+    """Settings that were not given come from the store. A step is code, so it has to be given each time."""
     if stored.step and not wanted.step:
         raise PrerequisiteError(
             f"The subscription {name} passes its rows through the step {stored.step}, and this run would let "
@@ -33,7 +33,7 @@ def _with_new_log(settings: StoredSettings, name: str) -> StoredSettings:
 
 
 def for_first_run(wanted: StoredSettings, store: Store) -> StoredSettings:
-    """An earlier first run may have been cut off while it waited for its slot, and what it asked for still holds."""
+    """An earlier `walbeam run` may have been cut off while it waited for its slot, and what it asked for still holds."""
     earlier = store.find()
     return _with_new_log(
         _completed(wanted, StoredSettings.load(earlier.settings if earlier else {}), store.name), store.name

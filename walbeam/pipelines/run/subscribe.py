@@ -58,7 +58,7 @@ def subscribe(
     owns_slot = False
     try:
         identity = slots.identify(replication)
-        earlier = store.find()  # a first run that was cut off
+        earlier = store.find()  # left by a process that was killed while it subscribed
         if earlier and (earlier.system_id, earlier.database_oid) == identity[:2]:
             slots.drop_slot(source, name)
         if slots.find_slot(source, name):

@@ -97,7 +97,7 @@ class Supervisor:
         copies.attend(unsettled)
         halted = main_stream.attend(unsettled)
         self._builds.attend()
-        handover.attend(unsettled, self._builds.held)
+        handover.attend(unsettled, self._builds.unbuilt)
         if unsettled:
             unsettled = self._settle(self._store.unsettled_tables())
         if copies.fatal and not copies.in_flight and not any(row.state in BEHIND for row in unsettled):
@@ -131,7 +131,7 @@ class Supervisor:
         return _PAUSED_TICK_S if pause_lsn else _SYNC_TICK_S if pending else _TICK_S
 
     def _note_particulars(self) -> None:
-        """So that `verify` and `cutover` do not catch up in another way than this run would."""
+        """So that `verify` and `cutover` do not catch up in another way than this process would."""
         options, defaults = self._context.options, RunOptions()
         rules = {kind: action for kind, action in options.on_conflict.items() if action != defaults.action_for(kind)}
         particulars = {"on_conflict": rules or None, "own_wiring": bool(self._context.wiring) or None}

@@ -80,7 +80,7 @@ def _tasks(steps: list[DeferredStep]) -> list[_Task]:
 class Builds:
     def __init__(self, context: Context) -> None:
         self.pending = False
-        self.held: set[int] = set()  # tables that must not catch up yet
+        self.unbuilt: set[int] = set()  # tables that must not catch up yet
         self._context = context
         self._retries = Retries()
         self._queue: PriorityQueue[_Task] = PriorityQueue()
@@ -97,7 +97,7 @@ class Builds:
         states = {row.source_oid: row.state for row in store.unsettled_tables()}
         steps = store.deferred_steps()  # read second: a table's steps are stored before its copy starts
         self.pending = bool(steps)
-        self.held = {step.tables[0] for step in steps if step.is_index and len(step.tables) == 1}
+        self.unbuilt = {step.tables[0] for step in steps if step.is_index and len(step.tables) == 1}
         self._start_due(_tasks(steps), states)
         self._workers = [worker for worker in self._workers if worker.is_alive()]
         for _ in range(min(len(self._started), self._context.options.max_sync_workers) - len(self._workers)):

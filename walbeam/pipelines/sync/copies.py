@@ -29,7 +29,7 @@ class Copies:
         """The first round copies from `export`, the main slot's own snapshot."""
         self.retries = Retries()
         self.in_flight: dict[int, CopyRound] = {}
-        self.fatal: WalbeamError | None = None  # ends the run, once the other tables have had their chance
+        self.fatal: WalbeamError | None = None  # ends the process, once the other tables have had their chance
         self._context = context
         self._export = export
         self._rounds: list[CopyRound] = []

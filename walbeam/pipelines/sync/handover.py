@@ -49,19 +49,20 @@ class Handover:
         self._lap_started = 0.0
         self._laps = 0
         self._awaits_halt = False
+        self._has_given_way = False
         self._goal = 0
         self._tried_skip = context.stored.skip_lsn
 
     def keep_log(self) -> None:
-        """BoundStatement before the main stream may pass the snapshot of a table that it does not have."""
+        """Call before the main stream may pass the snapshot of a table that it does not have."""
         if not self._has_slot:
             slots.copy_slot(self._context.source, self._context.stored.name, self._slot)
             self._has_slot = True
 
-    def attend(self, unsettled: list[StoredTable], held: Collection[int] = ()) -> None:
-        """Tables that are `held` stay behind for now."""
+    def attend(self, unsettled: list[StoredTable], unbuilt: Collection[int] = ()) -> None:
+        """Tables in `unbuilt` stay behind until their indexes are built."""
         behind = [row for row in unsettled if row.state in BEHIND]
-        free = [row for row in behind if row.source_oid not in held and self._copies.retries.is_due(row.source_oid)]
+        free = [row for row in behind if row.source_oid not in unbuilt and self._copies.retries.is_due(row.source_oid)]
         if self._context.stored.skip_lsn not in (None, self._tried_skip):
             self._tried_skip = self._context.stored.skip_lsn
             for row in behind:
@@ -69,7 +70,7 @@ class Handover:
             self.stop()
         elif self.follower:
             self._attend_catch_up(self.follower, unsettled)
-        elif due := self._gather(free, more_to_come=bool(self._copies.in_flight or held)):
+        elif due := self._gather(free, more_to_come=bool(self._copies.in_flight or unbuilt)):
             self._begin(due, unsettled)
         elif self._has_slot and not behind and not self._copies.floors:
             slots.drop_slot(self._context.source, self._slot)
@@ -81,6 +82,7 @@ class Handover:
 
     def stop(self) -> None:
         follower, self.follower, self.pauses_main_stream = self.follower, None, False
+        self._has_given_way = False
         if follower:
             follower.close()
             self._context.store.end_catch_up()
@@ -127,13 +129,18 @@ class Handover:
 
     def _attend_catch_up(self, follower: Follower, unsettled: list[StoredTable]) -> None:
         if follower.ended:
+            is_level = self.pauses_main_stream
             self.stop()
             if follower.error:
                 self._recover(follower.error, follower.stream.position)
-            else:
+            elif is_level:
                 self._hand_over(self._tables, self._goal)
             return
         follower.watch()
+        if self.pauses_main_stream and follower.waits:  # someone's lock must not hold up the ready tables too
+            self.pauses_main_stream, self._has_given_way = False, True
+        if self._has_given_way:  # it ends at its goal, and a new catch-up goes on from there
+            return
         # A main stream that has halted as asked must be paused in this tick, or it is started again.
         has_halted = self._awaits_halt and self._main_stream.follower is None
         if self.pauses_main_stream or (follower.stream.position < self._goal and not has_halted):

@@ -73,7 +73,7 @@ def brief(error: BaseException) -> str:
 
 
 def off_main_thread(function: Callable[[], Result]) -> Result:
-    """BoundStatement the function where signals do not reach.
+    """Call the function where signals do not reach.
 
     On the main thread PySpark installs a handler for SIGINT, and a handler that raises cuts a py4j call in two.
     """

@@ -116,7 +116,7 @@ class SparkEngine(Engine):
             raise PrerequisiteError(f"Spark's executors have {min(found)}, but need {installed()}. {_INSTALL_FIX}")
 
     def _ask_executors(self, purpose: str, question: Callable[[], Answer]) -> list[Answer]:
-        """BoundStatement a function in as many tasks as there are slots, which Spark deals out over the executors."""
+        """Call a function in as many tasks as there are slots, which Spark deals out over the executors."""
         gave_up = threading.Event()
 
         def give_up() -> None:
