@@ -70,6 +70,7 @@ class Writer:
         self._pipeline = StatementPipeline(connection)
         self._binder = Binder(destination.mappings, self._prefix if knows_origins else None)
         self._counts: Counter[str] = Counter()
+        self._has_fired_triggers = False  # since the last commit
         self._context = ConflictContext(
             self._pipeline, self._binder, destination.progress.subscription, destination.action_for, self._counts
         )

@@ -33,7 +33,7 @@ def _with_new_log(settings: StoredSettings, name: str) -> StoredSettings:
 
 
 def for_first_run(wanted: StoredSettings, store: Store) -> StoredSettings:
-    """An earlier `walbeam run` may have been cut off while it waited for its slot, and what it asked for still holds."""
+    """An earlier process may have been killed while it waited for its slot, and what it asked for still holds."""
     earlier = store.find()
     return _with_new_log(
         _completed(wanted, StoredSettings.load(earlier.settings if earlier else {}), store.name), store.name
