@@ -26,7 +26,7 @@ COLUMNS = ["id", "n", "body"]
 # The command, with small copy ranges and an exporter that is always busy, so that a kill can hit any stage.
 HASTY = """
 import walbeam.cli, walbeam.io.copy.ranges, walbeam.pipelines.run.change_log as exporter
-walbeam.io.copy.ranges.RANGE_PAGES, exporter.LONGEST_WAIT_S, exporter._LOOK_S = 8, 0, 0.01
+walbeam.io.copy.ranges.RANGE_PAGES, exporter.LONGEST_WAIT_S, exporter.POLL_S = 8, 0, 0.01
 walbeam.cli.main()"""
 
 

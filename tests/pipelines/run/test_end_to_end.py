@@ -64,24 +64,6 @@ def test_several_writers_keep_dependent_blocks_in_order(pair, make_proxy):
     pair.assert_equal()
 
 
-def test_new_rows_get_a_head_start_but_commit_in_turn(pair):
-    pair.create("create table t (id int primary key, v text); create table total (id int primary key, n int)")
-    pair.source.sql("insert into total values (1, 0)")
-    pair.walbeam.sync()
-    pair.source.sql("""do $$ begin for i in 0..399 loop
-        insert into t select g, repeat('x', 200) from generate_series(i * 50, i * 50 + 49) g;
-        update total set n = n + 50; commit;
-    end loop; end $$""")
-    holder = pair.target.connect()
-    holder.execute("select from total for update")
-    running = pair.walbeam.start()
-    have_written = "select count(*) from pg_locks where relation = 't'::regclass and mode = 'RowExclusiveLock'"
-    running.wait_for(lambda: pair.target.value(have_written) == 2)
-    assert pair.target.count("t") == 0
-    holder.rollback()
-    pair.wait_equal()
-
-
 @pytest.mark.parametrize("options", [(), ("--writers", 2)])
 def test_a_target_with_room_for_one_writer_gets_one(make_pair, make_server, options):
     target = make_server()

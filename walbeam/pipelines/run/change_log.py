@@ -18,7 +18,7 @@ from walbeam.transforms.change_log import WriteChangeLog, connect_outbox
 
 PART_SIZE = 128 << 20  # before compression
 LONGEST_WAIT_S = 60.0  # for a part to fill
-_LOOK_S = 1.0
+POLL_S = 1.0
 _SHARDS = 2
 _LARGE_ENTRY = 32 << 20  # only a very large row makes one so large
 
@@ -82,7 +82,7 @@ class _Exporter(threading.Thread):
 
     def _write_when_due(self, outbox: Outbox) -> None:
         empty_at = time.monotonic()
-        while not self.ending.wait(_LOOK_S):
+        while not self.ending.wait(POLL_S):
             settle_copies(outbox, self._directory)
             size, now = outbox.waiting_size(), time.monotonic()
             if not size:
