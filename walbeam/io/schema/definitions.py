@@ -17,6 +17,7 @@ from walbeam.errors import PrerequisiteError, WalbeamError
 from walbeam.io.postgres.advisory_locks import holding_lock
 from walbeam.io.postgres.catalog import TableName, describe_tables
 from walbeam.io.postgres.connections import Connection, connect, describe, is_transient, literal, quote
+from walbeam.io.schema.alterations import Options
 from walbeam.io.schema.checks import Check, read_checks
 from walbeam.io.schema.dependencies import RELATION, Dependencies
 from walbeam.io.schema.dump import Address, Entry, dump_schema
@@ -68,7 +69,8 @@ def create_tables(
             objects, on_target = scope.all_objects, {each.key for each in read_objects(target)}
             present = {each.address for each in objects if each.key in on_target}
             entries = dump_schema(subscription.source, snapshot, graph.other_tables(needed), stop)
-            script = Script(store, entries, graph, objects, Privileges(source, target, bool(settings.no_owner)))
+            privileges = Privileges(source, target, bool(settings.no_owner))
+            script = Script(store, entries, graph, objects, privileges, Options(source))
             creator = _Creator(source, store, graph, script, present, published, with_keys)
             for extension in (each for each in objects if each.kind == "extension" and scope.is_whole):
                 creator.offer(extension.address)
@@ -126,6 +128,7 @@ class _Creator:
                 self._fit_columns(table, now)
                 self._check_key_names(later)
                 self._store.defer(step for entry in later for step in self._steps(entry))
+                self._script.record(later)
                 self._put_off([check for check in self._reading_checks if check.address in addresses])
         except PrerequisiteError as error:
             return error

@@ -24,7 +24,9 @@ from walbeam.io.state.stored_settings import StoredSettings, read_settings
 _PROPERTIES = r"""
     WITH columns AS (
         SELECT CASE relkind WHEN 'c' THEN reltype ELSE attrelid END AS oid, attname, attgenerated <> '' AS generated,
-            format('%s.%I', attrelid::regclass, attname) AS name, format_type(atttypid, atttypmod) AS type,
+            format('%s.%I', attrelid::regclass, attname) AS name, format_type(atttypid, atttypmod) || coalesce(
+                (SELECT ' COLLATE ' || attcollation::regcollation FROM pg_type t
+                 WHERE t.oid = atttypid AND typcollation <> attcollation), '') AS type,
             attnotnull, CASE WHEN attidentity <> '' AND NOT (relispartition AND $1) THEN 'nextval'
                 ELSE regexp_replace(pg_get_expr(adbin, adrelid), '^nextval\([^,]*::regclass\)$', 'nextval') END AS value
         FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
@@ -47,15 +49,22 @@ _TOKEN = re.compile(
         (?:\[\])?
     | (?P<label>\bAS\ (?:(?:"[^"]*")+|[a-z_]\w*))
     | (?P<qualifier>(?:(?:"[^"]*")+|[a-z_]\w*)\.)
-    | (?P<word>(?:"[^"]*")+|\w+|[^\s()])""",
+    | (?P<word>(?:"[^"]*")+|\w+|\S)""",
     re.VERBOSE | re.DOTALL,
 )
+_CONNECTIVES = {"AND", "OR"}
+_OPERATORS = {*"+-*/%^<>=~!@#&|?", "NOT", *_CONNECTIVES}
 _OF_A_TABLE = ("index", "table constraint")
 
 
 class Difference(NamedTuple):
     key: str  # as in `DatabaseObject`
     text: str
+
+
+class _Word(NamedTuple):
+    text: str
+    qualifier: str
 
 
 class _Property(NamedTuple):
@@ -163,24 +172,51 @@ class _Comparison:
         if exactly:
             return plain_spelling(wanted) == plain_spelling(own)
         ignored = {"DEFINER", "SECURITY"} if self._settings.no_owner else set()
-        return _essence(wanted, self._across_versions, ignored) == _essence(own, self._across_versions, ignored)
+        (words, casts), (own_words, own_casts) = (_essence(each, ignored) for each in (wanted, own))
+        return (casts, len(words)) == (own_casts, len(own_words)) and all(map(self._is_same_word, words, own_words))
+
+    def _is_same_word(self, wanted: _Word, own: _Word) -> bool:
+        """Versions differ in the columns that they qualify."""
+        is_qualified_once = self._across_versions and not (wanted.qualifier and own.qualifier)
+        return wanted.text == own.text and (is_qualified_once or wanted.qualifier == own.qualifier)
 
 
-def _essence(definition: str, across_versions: bool, ignored: set[str]) -> tuple[list[str], set[str]]:
+def _essence(definition: str, ignored: set[str]) -> tuple[list[_Word], set[str]]:
     """A definition's words and the types that it casts to.
 
-    PostgreSQL may move parentheses and casts when it reads its own text back, and versions differ in the columns that
-    they qualify and label. A constraint may also be NOT VALID where only some rows are published.
+    PostgreSQL may move casts when it reads its own text back, and versions differ in the columns that they label. A
+    constraint may also be NOT VALID where only some rows are published.
     """
-    words, casts = [], set()
+    words, casts, qualifier = [], set(), ""
     for token in _TOKEN.finditer(definition.removesuffix(" NOT VALID")):
-        if token["exact"]:
-            words.append(token[0])
-        elif token["cast"]:
+        if token["cast"]:
             casts.add(plain_spelling(token["cast"]))
-        elif (token["word"] or (token["qualifier"] and not across_versions)) and token[0] not in ignored:
-            words.append(plain_spelling(token[0]))
-    return words, casts
+        elif token["qualifier"]:
+            qualifier += plain_spelling(token[0])
+        elif not token["label"] and token[0] not in ignored:
+            words.append(_Word(token["exact"] or plain_spelling(token[0]), qualifier))
+            qualifier = ""
+    return _without_idle_parentheses(words), casts
+
+
+def _without_idle_parentheses(words: list[_Word]) -> list[_Word]:
+    """Keep those that decide what an operator applies to. Read back, `(a AND b) AND c` becomes `a AND b AND c`."""
+    operators: dict[int, set[str]] = defaultdict(set)  # by the place of the opening parenthesis
+    pairs, open_places = [], [-1]
+    for place, word in enumerate(words):
+        if word.text == "(":
+            open_places.append(place)
+        elif word.text == ")" and len(open_places) > 1:
+            pairs.append((open_places.pop(), place, open_places[-1]))
+        elif word.text in _OPERATORS:
+            operators[open_places[-1]].add(word.text)
+    idle = {
+        place
+        for opening, closing, outer in pairs
+        if operators[opening] <= _CONNECTIVES & operators[outer]
+        for place in (opening, closing)
+    }
+    return [word for place, word in enumerate(words) if place not in idle]
 
 
 def _difference(key: str, definition: str | None, has_namesake: bool) -> Difference:

@@ -6,7 +6,7 @@ import re
 from importlib import resources
 from typing import NamedTuple
 
-from walbeam.io.postgres.connections import Connection
+from walbeam.io.postgres.connections import Connection, literal, quote
 from walbeam.io.schema.dump import Address
 
 PUBLIC = "public"  # no role can have this name, and GRANT takes it in quotes as well
@@ -54,6 +54,10 @@ class DatabaseObject(NamedTuple):
         if self.kind == "domain constraint":
             return re.sub(r'^((?:"[^"]*")+|\S+) on ', r"CONSTRAINT \1 ON DOMAIN ", self.identity)
         return f"{_KEYWORDS.get(self.kind, self.kind.upper())} {self.identity}"
+
+    def commenting(self, column: str, comment: str | None) -> str:
+        subject = f"COLUMN {self.identity}.{quote(column)}" if column else self.sql
+        return f"COMMENT ON {subject} IS {'NULL' if comment is None else literal(comment)}"
 
 
 def plain_spelling(sql: str) -> str:

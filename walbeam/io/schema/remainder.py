@@ -14,7 +14,8 @@ import psycopg
 
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.advisory_locks import holding_lock
-from walbeam.io.postgres.connections import connect, describe, is_transient, literal, quote
+from walbeam.io.postgres.connections import connect, describe, is_transient, quote
+from walbeam.io.schema.alterations import Options, follow_drops, follow_options
 from walbeam.io.schema.checks import read_checks
 from walbeam.io.schema.dependencies import RELATION
 from walbeam.io.schema.dump import Address, Entry, dump_schema
@@ -44,6 +45,7 @@ class Remainder:
         self._snapshot = export_snapshot(self._source)
         self.scope: Scope = read_scope(self._source, published, settings)
         self.privileges = Privileges(self._source, self._target, self._no_owner)
+        self._options = Options(self._source)
         self._entries: list[Entry] | None = None
         # What the publisher still has as at an earlier cutover is the application's to change or drop by now.
         settled = load_moved(store, Kind.SETTLED)
@@ -68,6 +70,15 @@ class Remainder:
         """Create what would be in the way of the stream, or of walbeam's own DDL."""
         last = [each for each in self._unsettled if each.address in self._last]
         return self._create([each for each in last if not (self._no_owner and each.kind == "default acl")], True)
+
+    def alter(self, sequences: bool) -> list[str]:
+        """Bring the changed options of the sequences, or of all else. Give what could not be done."""
+        objects = [each for each in self.scope.objects if (each.kind == "sequence") == sequences]
+        return follow_options(self._store, objects, self._options)
+
+    def drop(self) -> int:
+        """Give the number of objects dropped."""
+        return follow_drops(self._store, self.scope.all_objects)
 
     def align(self) -> list[str]:
         """Bring owners, grants and comments up to date. Give what could not be done."""
@@ -99,8 +110,7 @@ class Remainder:
 
     def _comment(self, wanted: DatabaseObject, own: DatabaseObject) -> None:
         for column, comment in wanted.comments.items() - own.comments.items():
-            subject = f"COLUMN {wanted.identity}.{quote(column)}" if column else wanted.sql
-            self._target.run(f"COMMENT ON {subject} IS {literal(comment)}")
+            self._target.run(wanted.commenting(column, comment))
 
     def _create(self, wanted: list[DatabaseObject], on_existing_tables: bool) -> int:
         with holding_lock(self._target, lock_ids.TABLE_CREATION):
@@ -118,7 +128,8 @@ class Remainder:
             }
             if not missing:
                 return 0
-            script = Script(self._store, self._dump(), self.scope.graph, self.scope.objects, self.privileges)
+            graph, objects = self.scope.graph, self.scope.objects
+            script = Script(self._store, self._dump(), graph, objects, self.privileges, self._options)
             units = self._units(script, missing)
             failures = self._run_all(script, units, present)
         for unit, error in failures:

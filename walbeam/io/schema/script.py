@@ -12,11 +12,12 @@ import psycopg
 
 from walbeam.errors import PrerequisiteError, TransientError
 from walbeam.io.postgres.connections import Connection, describe, literal
-from walbeam.io.schema.dependencies import RELATION, Dependencies
+from walbeam.io.schema.alterations import Options
+from walbeam.io.schema.dependencies import CONSTRAINT, RELATION, Dependencies
 from walbeam.io.schema.dump import Address, Entry
 from walbeam.io.schema.objects import DatabaseObject
 from walbeam.io.schema.privileges import Privileges
-from walbeam.io.state.moved import Kind, Stamps, record_moved
+from walbeam.io.state.moved import Kind, record_moved
 from walbeam.io.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,9 @@ _OBSTACLES = """
         SELECT relation FROM pg_locks l JOIN pg_database d ON d.oid = l.database
         WHERE datname = current_database() AND mode = 'AccessExclusiveLock'))"""
 _ONLY = re.compile(r'^(ALTER TABLE|CREATE (?:UNIQUE )?INDEX (?:"[^"]*")+ ON) ONLY ')
+_FIRING = re.compile(
+    r'^(ALTER TABLE (?:"[^"]*"|\.)+ ENABLE) (?:ALWAYS|REPLICA)(?= \w+ (?:"[^"]*")+;\s*\Z)', re.MULTILINE
+)
 _TABLESPACES = "SELECT spcname FROM pg_tablespace WHERE has_tablespace_privilege(oid, 'CREATE')"
 
 
@@ -47,6 +51,11 @@ def undumpable_tables(source: Connection) -> dict[Address, Exception]:
     }
 
 
+def _not_firing_in_replication(entry: Entry) -> Entry:
+    """The stream brings the rows that the publisher's trigger or rule has written, and these would come twice."""
+    return entry._replace(sql=_FIRING.sub(r"\1", entry.sql)) if entry.kind in ("TRIGGER", "RULE") else entry
+
+
 class Script:
     def __init__(
         self,
@@ -55,7 +64,10 @@ class Script:
         graph: Dependencies,
         objects: Iterable[DatabaseObject],
         privileges: Privileges,
+        options: Options,
     ) -> None:
+        entries = [_not_firing_in_replication(entry) for entry in entries]
+        self._options = options
         self._store = store
         self._graph = graph
         self._privileges = privileges
@@ -78,6 +90,10 @@ class Script:
             # `Privileges` does the grants, and an index adopts those of the partitions by itself.
             elif entry.requires and entry.kind not in ("ACL", "INDEX ATTACH"):
                 self._note_addition(entry)
+        self._inline_checks: dict[Address, list[Address]] = defaultdict(list)  # part of their table's or domain's entry
+        for part, owner in graph.owners.items():
+            if part[0] == CONSTRAINT and part not in self._making:
+                self._inline_checks[owner].append(part)
 
     def _note_addition(self, addition: Entry) -> None:
         required = [self._entries[number] for number in addition.requires if number in self._entries]
@@ -125,8 +141,14 @@ class Script:
             for address in addresses:
                 for addition in self.additions(address, untouched):
                     self._add(addition)
-            record_moved(self._store, Kind.CREATED, {each.key: Stamps() for each in made})
+            self.record(entries)
             yield
+
+    def record(self, entries: Iterable[Entry]) -> None:
+        """Note that the objects of these entries are walbeam's work."""
+        addresses = (address for entry in entries for address in (entry.address, *self._inline_checks[entry.address]))
+        made = (self._objects[address] for address in addresses if address in self._objects)
+        record_moved(self._store, Kind.CREATED, self._options.as_created(made))
 
     def _add(self, addition: Entry) -> None:
         target = self._store.connection

@@ -14,8 +14,10 @@ from walbeam.errors import PrerequisiteError, WalbeamError
 from walbeam.io import prerequisites
 from walbeam.io.postgres.connections import Connection, quote
 from walbeam.io.prerequisites import Problem
+from walbeam.io.schema.alterations import Options, stop_firing_in_replication
 from walbeam.io.schema.checks import lift_checks_against_old_rows
 from walbeam.io.schema.reverse_publications import create_publications, drop_publications
+from walbeam.io.schema.scope import read_scope
 from walbeam.io.source import slots
 from walbeam.io.source.pending_changes import PendingChanges
 from walbeam.io.source.publications import published_tables
@@ -78,6 +80,7 @@ def set_up_way_back(subscription: Subscription, source: Connection, store: Store
             record_moved(old, kind, {name: Stamps(*reversed(stamps)) for name, stamps in records.items()})
         if settings.copy_schema:
             lift_checks_against_old_rows(target, source, tables)
+            stop_firing_in_replication(old, read_scope(target, tables, settings).objects, Options(target))
 
 
 def _require(*groups: Iterable[Problem]) -> None:

@@ -11,6 +11,7 @@ import psycopg
 from walbeam.errors import PrerequisiteError
 from walbeam.io.postgres.advisory_locks import holding_lock
 from walbeam.io.postgres.connections import Connection, describe
+from walbeam.io.schema.builtin_grants import move_builtin_grants
 from walbeam.io.schema.database_settings import move_settings
 from walbeam.io.schema.derived import refresh_views
 from walbeam.io.schema.large_objects import large_object_stamps, move_large_objects
@@ -49,6 +50,7 @@ class WholeDatabase:
     def bring(self) -> None:
         """All that leaves the stream able to go on, should the publisher still be in use."""
         self.brought["definitions"] += self.remainder.create(on_existing_tables=True)
+        self.lacking += self.remainder.alter(sequences=True)  # their next values depend on their strides and limits
         if self._has_step:
             return
         subscription = self._subscription
@@ -72,7 +74,12 @@ class WholeDatabase:
 
     def finish(self) -> None:
         """For when the publisher's writes have ended."""
+        self.lacking += self.remainder.alter(sequences=False)
+        if self.remainder.drop():  # it may have been in the way of its successor
+            self.brought["definitions"] += self.remainder.create(on_existing_tables=True)
         self.lacking += self.remainder.align()
+        if self.remainder.scope.is_whole:
+            self.lacking += move_builtin_grants(self._source, self._store, self.remainder.privileges.roles)
         self.brought["definitions"] += self.remainder.create_last()
 
     def _bring_contents(self, writer: Store) -> None:
