@@ -53,6 +53,9 @@ class Options:
         comments = {f"comment {name}": Option(None, each.commenting(name, None), False) for name in each.comments}
         return self._options.get(each.address, {}) | comments
 
+    def firing_in_replication(self, objects: Iterable[DatabaseObject]) -> list[DatabaseObject]:
+        return [each for each in objects if any(option.fires_in_replication for option in self.of(each).values())]
+
     def as_created(self, objects: Iterable[DatabaseObject]) -> dict[str, Stamps]:
         """The records for these objects of the publisher. No trigger or rule fires for replicated rows at first."""
         return {
@@ -73,8 +76,11 @@ def _records(store: Store) -> dict[str, tuple[int, dict[str, str]]]:
     return {key: (record["oid"], record["options"]) for key, record in loaded.items()}
 
 
-def follow_options(store: Store, objects: Iterable[DatabaseObject], options: Options) -> list[str]:
-    """`objects` and `options` are the publisher's. Give what could not be done."""
+def follow_options(store: Store, objects: Iterable[DatabaseObject], options: Options, firing: bool) -> list[str]:
+    """`objects` and `options` are the publisher's. Give what could not be done.
+
+    Only with `firing` does a trigger or rule begin to fire for replicated rows.
+    """
     target, records = store.connection, _records(store)
     present, own_options = {each.key: each for each in read_objects(target)}, Options(target)
     changed: dict[str, Stamps] = {}
@@ -82,6 +88,8 @@ def follow_options(store: Store, objects: Iterable[DatabaseObject], options: Opt
     redefined = []
     for each in (each for each in objects if each.key in records and each.key in present):
         (oid, before), now, own = records[each.key], options.of(each), own_options.of(present[each.key])
+        if not firing:
+            now = {name: o for name, o in now.items() if not o.fires_in_replication or before.get(name) == o.value}
         values = {name: option.value for name, option in now.items()}
         for name in (name for name in before | values if before.get(name) != values.get(name)):
             changed[each.key] = _record(each._replace(address=(each.address[0], oid)), values)
@@ -107,14 +115,19 @@ def follow_drops(store: Store, on_publisher: Iterable[DatabaseObject]) -> int:
     oids = {each.key: each.address[1] for each in on_publisher}
     present = read_objects(target)
     relations = {each.address[1]: each.key for each in present if each.address[0] == RELATION}
+    foreign_keys = {oid for (oid,) in target.rows("SELECT oid FROM pg_constraint WHERE contype = 'f'")}
+    living = set(oids.values())
 
     def is_gone(each: DatabaseObject) -> bool:
         if each.key not in records or each.key in oids or each.kind in _NEVER_DROPPED:
             return False
         if each.relation in (0, each.address[1]):
             return True
-        # A table that the publisher has dropped or renamed keeps its indexes, constraints and the like.
+        # A table that the publisher has dropped or renamed keeps its indexes and the like. But the foreign keys of a
+        # dropped one would refuse the application's deletes.
         table = relations.get(each.relation, "")
+        if table in records and table not in oids and records[table][0] not in living:
+            return each.kind == "table constraint" and each.address[1] in foreign_keys
         return table in oids and (table not in records or records[table][0] == oids[table])
 
     statements = {_removal(each): each.key for each in reversed(present) if is_gone(each)}
@@ -129,7 +142,7 @@ def follow_drops(store: Store, on_publisher: Iterable[DatabaseObject]) -> int:
 
 def stop_firing_in_replication(store: Store, published: Iterable[DatabaseObject], options: Options) -> None:
     """For the way back, whose target has the triggers and rules already. A cutover has them fire as before."""
-    firing = {each.key: each for each in published if any(o.fires_in_replication for o in options.of(each).values())}
+    firing = {each.key: each for each in options.firing_in_replication(published)}
     if firing:
         own_options = Options(store.connection)
         for each in (each for each in read_objects(store.connection) if each.key in firing):

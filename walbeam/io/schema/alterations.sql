@@ -5,7 +5,7 @@
 WITH tables AS (
     SELECT tableoid AS catalog, *, format('ALTER TABLE %s ', oid::regclass) AS with_children,
         format('ALTER TABLE ONLY %s ', oid::regclass) AS alone
-    FROM pg_class WHERE relkind IN ('r', 'p', 'm', 'f') AND oid >= 16384 AND relpersistence <> 't'
+    FROM pg_class WHERE relkind IN ('r', 'p', 'm', 'f', 'v') AND oid >= 16384 AND relpersistence <> 't'
 ), options(catalog, oid, name, prefix, setting, reset) AS (
     SELECT catalog, oid, o.name, alone, o.setting, o.reset FROM tables t, LATERAL (
         SELECT 'replica identity', 'REPLICA IDENTITY ' || CASE relreplident WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING'
@@ -22,6 +22,7 @@ WITH tables AS (
             format('RESET (%s)', option_name)
         FROM pg_options_to_table(reloptions || ARRAY(
             SELECT 'toast.' || unnest(toast.reloptions) FROM pg_class toast WHERE toast.oid = t.reltoastrelid))
+        WHERE relkind <> 'v'  -- a view's are compared with its definition
     ) o(name, setting, reset)
     UNION ALL SELECT catalog, t.oid, format('%s of %I', o.name, attname),
         format('%sALTER %I ', CASE WHEN o.name IN ('NOT NULL', 'identity') AND relkind = 'p' THEN with_children
@@ -51,6 +52,10 @@ WITH tables AS (
         format('AS %s INCREMENT %s MINVALUE %s MAXVALUE %s START %s CACHE %s %s', seqtypid::regtype, seqincrement,
             seqmin, seqmax, seqstart, seqcache, CASE WHEN seqcycle THEN 'CYCLE' ELSE 'NO CYCLE' END), NULL
     FROM pg_sequence
+    UNION ALL SELECT classid, objid, 'column', format('ALTER SEQUENCE %s OWNED BY ', objid::regclass),
+        format('%s.%I', attrelid::regclass, attname), 'NONE'
+    FROM pg_sequence JOIN pg_depend ON (classid, objid, deptype) = ('pg_class'::regclass, seqrelid, 'a')
+    JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)
     UNION ALL SELECT tableoid, oid, 'validation',
         CASE conrelid WHEN 0 THEN format('ALTER DOMAIN %s ', contypid::regtype)
             ELSE format('ALTER TABLE %s ', conrelid::regclass) END,
@@ -75,6 +80,10 @@ FROM (
     UNION ALL SELECT tableoid, oid, ARRAY(SELECT (maptokentype, mapdict::regdictionary) FROM pg_ts_config_map
         WHERE mapcfg = c.oid ORDER BY maptokentype, mapseqno)::text
     FROM pg_ts_config c
+    UNION ALL SELECT tableoid, oid, ARRAY(
+        SELECT ROW(grantee::regrole, privilege_type, is_grantable)::text COLLATE "C"
+        FROM aclexplode(nullif(defaclacl, '{}')) WHERE privilege_type <> 'MAINTAIN' ORDER BY 1)::text
+    FROM pg_default_acl
     UNION ALL SELECT tableoid, oid, coalesce(dictinitoption, '') FROM pg_ts_dict
 ) d(catalog, oid, facts) WHERE oid >= 16384
 UNION ALL SELECT f.catalog, f.oid, 'firing of ' || subject,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -20,10 +21,11 @@ from walbeam.io.state.store import Store
 from walbeam.io.state.stored_settings import StoredSettings, read_settings
 
 # What the catalogs keep as a property of a table or a type. A sequence may have another name on the target, and only
-# newer versions show a table's identity columns on its partitions.
+# newer versions show a table's identity columns on its partitions. No dump keeps the order of a child's columns.
 _PROPERTIES = r"""
     WITH columns AS (
         SELECT CASE relkind WHEN 'c' THEN reltype ELSE attrelid END AS oid, attname, attgenerated <> '' AS generated,
+            attnum, relkind,
             format('%s.%I', attrelid::regclass, attname) AS name, format_type(atttypid, atttypmod) || coalesce(
                 (SELECT ' COLLATE ' || attcollation::regcollation FROM pg_type t
                  WHERE t.oid = atttypid AND typcollation <> attcollation), '') AS type,
@@ -38,6 +40,12 @@ _PROPERTIES = r"""
     UNION ALL SELECT oid, attname, CASE WHEN generated THEN 'expression of' ELSE 'default of' END, name, value
     FROM columns WHERE value IS NOT NULL
     UNION ALL SELECT enumtypid, '', 'value', format('%L of %s', enumlabel, enumtypid::regtype), '' FROM pg_enum
+    UNION ALL SELECT enumtypid, '', 'order', format('of the values of %s', enumtypid::regtype),
+        json_agg(enumlabel ORDER BY enumsortorder)::text
+    FROM pg_enum GROUP BY enumtypid
+    UNION ALL SELECT oid, '', 'order', format('of the columns of %s', oid::regclass),
+        json_agg(attname ORDER BY attnum)::text
+    FROM columns WHERE relkind IN ('r', 'p') AND oid NOT IN (SELECT inhrelid FROM pg_inherits) GROUP BY oid
     UNION ALL SELECT oid, '', 'row security of', oid::regclass::text, '' FROM pg_class WHERE relrowsecurity
     UNION ALL SELECT oid, '', 'forced row security of', oid::regclass::text, '' FROM pg_class WHERE relforcerowsecurity
     UNION ALL SELECT c.oid, '', 'link', format('of %s to its parent %s', c.oid::regclass, inhparent::regclass),
@@ -86,7 +94,9 @@ def find_differences(source: Connection, store: Store, published: Sequence[Publi
         wanted, present = [each for each in scope.objects if not each.in_extension], read_objects(target, True)
         theirs, ours = _read_properties(source, wanted, True), _read_properties(target, present, False)
     comparison = _Comparison(source, store, settings, wanted, present)
-    lacking = comparison.objects(scope.graph.owners)
+    lacking = list(comparison.objects(scope.graph.owners))
+    if scope.is_whole and not settings.step and all(t.sends_all_changes and not t.filters for t in published):
+        lacking += comparison.unvalidated_foreign_keys()
     return [*lacking, *comparison.properties(theirs, ours, published), *_removed_links(source, store, published)]
 
 
@@ -143,6 +153,15 @@ class _Comparison:
             if not any(self._is_same(each.definition, candidate.definition) for candidate in candidates):
                 yield _difference(each.key, each.definition, own is not None)
 
+    def unvalidated_foreign_keys(self) -> Iterator[Difference]:
+        """Those of walbeam's making that the target's rows violate, though the publisher takes them for valid."""
+        for each in self._wanted:
+            if each.key in self._created and each.definition and each.definition.startswith("FOREIGN KEY"):
+                own = self._present.get(each.key)
+                if own and own.definition == f"{each.definition} NOT VALID":
+                    advice = "mend the rows that violate it, and run ALTER TABLE ... VALIDATE CONSTRAINT on the target"
+                    yield Difference(each.key, f"the validation of the {each.key}: {advice}")
+
     def properties(
         self, wanted: list[_Property], present: list[_Property], published: Sequence[PublishedTable]
     ) -> Iterator[Difference]:
@@ -155,6 +174,10 @@ class _Comparison:
             is_sent = each.owner in sent and each.column in sent[each.owner]
             is_unsent = each.owner in sent and not is_sent
             if owner not in self._present or (each.owner, each.column) in absent_columns:
+                continue
+            if each.kind == "order":
+                if own and owner in self._created and not _is_in_order(each.definition, own):
+                    yield _difference(each.key, each.definition, True)
                 continue
             # The target stores a generated column that is sent, and cannot require one that is not.
             if (each.kind == "expression of" and is_sent) or (each.kind == "NOT NULL of" and is_unsent):
@@ -217,6 +240,13 @@ def _without_idle_parentheses(words: list[_Word]) -> list[_Word]:
         for place in (opening, closing)
     }
     return [word for place, word in enumerate(words) if place not in idle]
+
+
+def _is_in_order(wanted: str, own: str) -> bool:
+    """Whether the names that are in both JSON lists have the same order in each."""
+    theirs, ours = json.loads(wanted), json.loads(own)
+    shared = set(theirs).intersection(ours)
+    return [name for name in theirs if name in shared] == [name for name in ours if name in shared]
 
 
 def _difference(key: str, definition: str | None, has_namesake: bool) -> Difference:

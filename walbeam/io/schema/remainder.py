@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import psycopg
 
-from walbeam.errors import PrerequisiteError
+from walbeam.errors import PrerequisiteError, RefusedError
 from walbeam.io.postgres.advisory_locks import holding_lock
 from walbeam.io.postgres.connections import connect, describe, is_transient, quote
 from walbeam.io.schema.alterations import Options, follow_drops, follow_options
@@ -74,7 +74,7 @@ class Remainder:
     def alter(self, sequences: bool) -> list[str]:
         """Bring the changed options of the sequences, or of all else. Give what could not be done."""
         objects = [each for each in self.scope.objects if (each.kind == "sequence") == sequences]
-        return follow_options(self._store, objects, self._options)
+        return follow_options(self._store, objects, self._options, firing=False)
 
     def drop(self) -> int:
         """Give the number of objects dropped."""
@@ -105,7 +105,10 @@ class Remainder:
         return failures + [f"the role {role}, which has grants: CREATE ROLE {quote(role)};" for role in sorted(absent)]
 
     def settle(self) -> None:
-        """Note that the cutover has succeeded."""
+        """Note that the cutover has succeeded. After one that has not, the stream may bring rows again."""
+        firing = self._options.firing_in_replication(self.scope.objects)
+        if firing and (failures := follow_options(self._store, firing, self._options, firing=True)):
+            raise RefusedError(f"The target lacks {failures[0]}")
         record_moved(self._store, Kind.SETTLED, {each.key: _stamps(each) for each in self._unsettled})
 
     def _comment(self, wanted: DatabaseObject, own: DatabaseObject) -> None:
