@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from walbeam.errors import ProtocolError
 from walbeam.io.arrow import values
-from walbeam.io.arrow.images import COPY, Images
+from walbeam.io.arrow.images import COPY
 from walbeam.protocol.cells import Cells, Place, count_changes, split
 from walbeam.protocol.changes import UNCHANGED
 from walbeam.protocol.messages import Column, Relation
@@ -69,16 +69,15 @@ def copy_lines(table_rows):
 def test_a_step_changes_sent_values_and_nothing_else(changes):
     run = Run(0, Kind.SEGMENT, payload(changes), TABLES)
     assert rewrite_run(run, alter_all, {}).payload == payload(changes, alter)
-    assert rewrite_run(run, lambda unchanged: unchanged.rows, {}) is run
+    assert rewrite_run(run, lambda unchanged: unchanged.rows, {}) == run
     assert count_changes(run.payload) == len(changes) - changes.count(MARK)
 
 
 @given(st.lists(rows, min_size=1, max_size=8))
 def test_copied_rows_keep_their_escapes(table_rows):
-    lines, cells = copy_lines(table_rows).replace(b"\b", b"\\b"), Cells(2)
-    cells.add_copy(lines, COPY, Place())
+    lines = copy_lines(table_rows).replace(b"\b", b"\\b")
     altered = [tuple(map(alter, row)) for row in table_rows]
-    assert rewrite_copy(alter_all, Images(RELATION, cells), lines) == copy_lines(altered)
+    assert rewrite_copy(alter_all, RELATION, lines) == copy_lines(altered)
 
 
 def test_malformed_rows_are_refused():

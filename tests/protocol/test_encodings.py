@@ -23,7 +23,7 @@ def make_encoded_pair(make_pair, make_database, publisher, target_server):
         sides = zip((publisher, target_server), (source, target), strict=True)
         pair = make_pair(*(make_database(server, f"template template0 encoding '{name}'") for server, name in sides))
         pair.both("set client_encoding = utf8")
-        pair.create(f"create table {table} (k text primary key, v text, n int)")
+        pair.create(f"create table {table} (k text primary key, v text, n int, {table} int)")
         return pair
 
     return make

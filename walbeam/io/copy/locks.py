@@ -33,7 +33,7 @@ def lock_source(source: Connection, table: PublishedTable, base_types: dict[int,
     altered = TransientError("its columns have been altered on the publisher since the snapshot")
     columns = ", ".join(quote(column.name) for column in table.columns)
     try:  # LOCK would need a privilege on all columns
-        present = source.execute(f"SELECT {columns} FROM {table.sql} LIMIT 0").pgresult
+        present = source.execute(source.encode(f"SELECT {columns} FROM {table.sql} LIMIT 0")).pgresult
     except psycopg.errors.UndefinedColumn:
         raise altered from None
     facts = (quote(table.schema, table.name), table.oid, sorted(table.all_leaves), table.partitioned)

@@ -8,15 +8,15 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import psycopg
 from psycopg import pq, sql
 from psycopg.abc import PQGen
-from psycopg.adapt import Buffer, Loader
+from psycopg.adapt import Buffer, Dumper, Loader
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.rows import TupleRow
-from psycopg.types.json import set_json_dumps
+from psycopg.types.json import Jsonb
 from psycopg.waiting import Ready, Wait
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
@@ -91,6 +91,22 @@ class _UnconvertedTextLoader(Loader):
         return encodings.decode(bytes(data), encodings.SQL_ASCII)
 
 
+class _JsonLoader(Loader):
+    """psycopg's own takes all JSON for UTF-8."""
+
+    def load(self, data: Buffer) -> Any:
+        return json.loads(cast(Connection, self.connection).decode(bytes(data)))
+
+
+class _JsonbDumper(Dumper):
+    """In the connection's encoding, and without Unicode escapes, which a database in SQL_ASCII refuses."""
+
+    oid = psycopg.postgres.types["jsonb"].oid
+
+    def dump(self, value: Jsonb) -> bytes:
+        return cast(Connection, self.connection).encode(json.dumps(value.obj, ensure_ascii=False))
+
+
 class Connection(psycopg.Connection[TupleRow]):
     """In autocommit mode, with `$1` placeholders. A `pg_lsn` is read as an int. No wait on it has to be endless."""
 
@@ -145,6 +161,8 @@ class Connection(psycopg.Connection[TupleRow]):
             # psycopg knows no EUC_TW, and gives bytes under SQL_ASCII. Either way the server converts nothing.
             self.configure({"client_encoding": encodings.SQL_ASCII if encoding == encodings.EUC_TW else encoding})
             self.encoding = encoding
+            for kind in ("json", "jsonb"):
+                self.adapters.register_loader(kind, _JsonLoader)
             for name in _TEXT_TYPES if encoding in (encodings.SQL_ASCII, encodings.EUC_TW) else ():
                 self.adapters.register_loader(name, _UnconvertedTextLoader)
 
@@ -179,11 +197,6 @@ class Connection(psycopg.Connection[TupleRow]):
     def restoring_sql(self) -> str:
         """Undoes what code on the server, such as a trigger, has done to walbeam's settings."""
         return f"SELECT {_set_all(self.settings)}"
-
-
-def _json_without_escapes(value: object) -> str:
-    """A database in SQL_ASCII takes no Unicode escape."""
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _set_all(settings: Mapping[str, str]) -> str:
@@ -259,7 +272,7 @@ def connect(
             f"Cannot connect to the {side}: {describe(error)}. Check that it is up, and the connection string."
         ) from None
     connection.side, connection.patience_s, connection.stop = side, patience_s, stop
-    set_json_dumps(_json_without_escapes, connection)
+    connection.adapters.register_dumper(Jsonb, _JsonbDumper)
     connection.adapters.register_loader("pg_lsn", _LsnLoader)
     version = connection.info.server_version
     if version < OLDEST_VERSION:

@@ -38,10 +38,11 @@ def check_way_back(source: Connection, store: Store) -> None:
     settings, stored, target = read_settings(store), store.subscription(), store.connection
     if settings.step or settings.table_map:
         raise PrerequisiteError("--reverse cannot undo a step or a table map. Leave it out.")
-    if listed := [
-        table.label for table in published_tables(source, stored.publications) if json.loads(table.selection)["columns"]
-    ]:
-        raise PrerequisiteError(f"--reverse would overwrite the unpublished columns of {listed[0]}. Leave it out.")
+    for table in published_tables(source, stored.publications):
+        if json.loads(table.selection)["columns"] or table.filters:
+            raise PrerequisiteError(
+                f"--reverse could overwrite the rows or columns of {table.label} that are not published. Leave it out."
+            )
     if Store(source, store.name).find():
         raise PrerequisiteError(f"The old server has a subscription named {store.name} already. Drop that one first.")
     options = RunOptions(copy_data=False, copy_schema=settings.copy_schema)
