@@ -18,6 +18,9 @@ import psycopg
 
 from walbeam.errors import Feature, PrerequisiteError, RestartNeeded, TransientError
 from walbeam.io.backlog import Backlog
+from walbeam.io.ddl.changes import Following
+from walbeam.io.ddl.follow import SchemaFollower
+from walbeam.io.ddl.writing import FollowingMappings, FollowingWriter
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Interrupted, connect, describe, is_transient
 from walbeam.io.postgres.declared_types import DeclaredType, declared_type
@@ -59,6 +62,7 @@ class StreamPlan:
     prepared: frozenset[int] = frozenset()
     marked: frozenset[int] = frozenset()
     without: frozenset[Feature | int] = frozenset()  # as in `RestartNeeded`
+    following: Following | None = None  # of schema changes
     way_out: str = slots.START_OVER  # if the slot cannot be trusted
 
 
@@ -93,7 +97,10 @@ class Stream:
                 return declared_type(connection, oid, modifier)
 
         tables = (plan.subscribed, plan.published, base_types(source), plan.rename)
-        mappings = Mappings(catalog, *tables, binary, subscription.name, publishers_type)
+        arguments = (catalog, *tables, binary, subscription.name, publishers_type)
+        is_main = plan.slot == subscription.name
+        following = plan.following and FollowingMappings(SchemaFollower(plan.following, is_main), *arguments)
+        mappings = following or Mappings(*arguments)
         self.binary = mappings.binary
 
         progress = ProgressRow(subscription.name, plan.slot, plan.owner)
@@ -113,12 +120,17 @@ class Stream:
             encoding=plan.encoding,
             merging=Feature.MERGED_PREPARES not in plan.without,
         )
+        if following:
+            self.applier.make_writer = partial(FollowingWriter, following)
+        if following and plan.following and is_main:
+            self.cutter.schema_key, self.cutter.announce = plan.following.key, following.announce
         pgoutput = PgoutputOptions(
             *(source.info.server_version, plan.slot, plan.stored.publications),
             binary=mappings.binary,
             streaming=plan.streaming,
             two_phase=plan.two_phase,
             origin=Origin(plan.stored.origin),
+            messages=self.cutter.schema_key is not None,
             encoding=plan.encoding,
         )
         self.reader = Reader(

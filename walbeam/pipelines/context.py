@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from walbeam.errors import Feature, RefusedError
+from walbeam.io.ddl import capture
+from walbeam.io.ddl.changes import Following
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import Connection, is_transient
 from walbeam.io.source.publications import PublishedTable
+from walbeam.io.state.followed_objects import CAPTURE
 from walbeam.io.state.store import Store, StoredSubscription, StoredTable
+from walbeam.io.state.stored_settings import StoredSettings
 from walbeam.io.stream import StreamPlan
 from walbeam.io.target.relations import Subscribed
 from walbeam.options import RunOptions, Subscription
@@ -48,6 +52,7 @@ class Context:
     rename: Callable[[TableName], TableName] = lambda name: name
     rewrite: RowWork | None = None  # the user's step and the change log, which both read the text format
     wiring: Wiring | None = None  # the user's own
+    awaits_stream: set[int] = field(default_factory=set)  # positions that copies wait for the main stream to reach
 
     def __post_init__(self) -> None:
         self.server_encodings = (self.source.server_encoding, self.store.connection.server_encoding)
@@ -60,6 +65,22 @@ class Context:
 
     def may_retry(self, error: BaseException) -> bool:
         return is_transient(error) or (isinstance(error, RefusedError) and not self.options.stops_on_error)
+
+    def following(self, source: Connection) -> Following:
+        stored, settings = self.stored, StoredSettings.load(self.stored.settings)
+        has_all_tables, sends_generated = capture.publication_terms(source, stored.publications)
+        return Following(
+            subscription=stored.name,
+            key=capture.signing_key(source, stored.name),
+            since=stored.settings.get(CAPTURE, {}).get("since", 0),
+            publisher_version=source.info.server_version,
+            publications=stored.publications,
+            is_whole=has_all_tables and not settings.table_map,
+            sends_generated=sends_generated,
+            has_step=bool(settings.step),
+            rename=self.rename,
+            mapped=frozenset(settings.table_map),
+        )
 
     def stream_plan(self, slot: str, position: int, tables: Iterable[StoredTable], **particulars: Any) -> StreamPlan:
         subscribed = {
@@ -84,5 +105,6 @@ class Context:
             self.spill_folder,
             _replan,
             self.encoding(),
+            following=self.following(self.source) if self.options.follow_ddl else None,
             **particulars,
         )

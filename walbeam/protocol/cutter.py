@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from walbeam.errors import ProtocolError
-from walbeam.protocol import messages
+from walbeam.protocol import messages, schema_changes
 from walbeam.protocol.encodings import UTF8
 from walbeam.protocol.leaf_identities import LeafIdentities
 from walbeam.protocol.lsn import END_OF_LOG
@@ -55,6 +55,8 @@ class RunCutter:
         self.runs: list[Run] = []
         self.position = position  # every transaction that finishes below this is in a run
         self.reply_requested = False
+        self.schema_key: bytes | None = None  # with it, schema changes are followed
+        self.announce: Callable[[bytes], None] = lambda content: None  # gets each of them
         self.block_limit = run_size
         self.prepared = {*prepared, *(marked or ())}  # xids that the target has, and whose end has not come
         self.scanner = Scanner(run_size)
@@ -206,6 +208,8 @@ class RunCutter:
                 self._define(message.relid, data)
             case messages.Truncate():
                 self._truncate(message)
+            case messages.LogicalMessage() if self.schema_key and scanner.state != IDLE:
+                self._change_schema(schema_changes.verify(message, self.schema_key, scanner.xid))
             case messages.Begin():
                 self.flush()
             case messages.BeginPrepare(finish_lsn, _, xid):
@@ -283,6 +287,22 @@ class RunCutter:
             self.scanner.inserts_only = False
         options = 2 * message.restart_identity | messages.PARTIAL_TRUNCATE * (len(relids) < len(message.relids))
         self.scanner.add(struct.pack(f">cIB{len(relids)}I", b"T", len(relids), options, *relids))
+
+    def _change_schema(self, change: schema_changes.Signed | None) -> None:
+        scanner = self.scanner
+        if change is None or scanner.dropping:
+            return
+        if self._streamed:
+            self._transactions.note_schema_change(scanner.xid)
+        self._cut_transaction()
+        if self._streamed:
+            scanner.enter(change.subxid)
+            scanner.inserts_only = False
+        scanner.add(schema_changes.as_insert(change.content))
+        self._tables[schema_changes.RELID] = schema_changes.TABLE
+        self._cut_transaction()
+        self.announce(change.content)
+        scanner.unwanted.clear()
 
     def _start_segment(self, message: messages.StreamStart) -> None:
         all_open, scanner = self._open_streamed, self.scanner

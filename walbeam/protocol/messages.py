@@ -98,10 +98,27 @@ class Truncate(NamedTuple):
 
 
 class Remark(NamedTuple):
-    """A Type, Origin or logical message. None of them changes a row."""
+    """A Type or Origin message. Neither changes a row."""
 
 
-Message = Relation | Begin | BeginPrepare | Ending | StreamStart | StreamStop | StreamAbort | Truncate | Remark
+class LogicalMessage(NamedTuple):
+    is_transactional: bool
+    prefix: bytes
+    content: bytes
+
+
+Message = (
+    Relation
+    | Begin
+    | BeginPrepare
+    | Ending
+    | StreamStart
+    | StreamStop
+    | StreamAbort
+    | Truncate
+    | Remark
+    | LogicalMessage
+)
 
 
 class _Fields:
@@ -218,13 +235,15 @@ def _origin(fields: _Fields) -> Remark:
     return Remark()
 
 
-def _logical_message(fields: _Fields) -> Remark:
+def _logical_message(fields: _Fields) -> LogicalMessage:
     fields.stream_xid()
-    fields.numbers("BQ")
+    flags, _ = fields.numbers("BQ")
+    start = fields.at
     fields.skip_gid()
+    prefix = fields.data[start : fields.at - 1]
     (length,) = fields.numbers("I")
     fields.at += length
-    return Remark()
+    return LogicalMessage(bool(flags & 1), prefix, fields.data[fields.at - length : fields.at])
 
 
 _READERS: dict[bytes, Callable[[_Fields], Message]] = {

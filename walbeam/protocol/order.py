@@ -14,6 +14,7 @@ _LEGAL: dict[type, set[int]] = {
     messages.Relation: _IN_TRANSACTION,
     messages.Truncate: _IN_TRANSACTION,
     messages.Remark: {IDLE, *_IN_TRANSACTION},
+    messages.LogicalMessage: {IDLE, *_IN_TRANSACTION},
     messages.Begin: {IDLE},
     messages.Commit: {SINGLE},  # the scanner takes all others
     messages.BeginPrepare: {IDLE},

@@ -23,6 +23,7 @@ class _Transaction:
     writer: int | None = None
     offered_with: int | None = None  # the sequence number of the run that offered the writer
     committed: bool = False
+    changes_schema: bool = False
 
 
 class StreamedTransactions:
@@ -57,8 +58,8 @@ class StreamedTransactions:
                 mode=self._mode,
                 writer=own.writer,
                 is_offer=own.offered_with == run.sequence,
-                writer_lags=own.writer is not None and self._is_lagging(own.writer),
-                wait_for_commit=self._wait_for_commit or run.xid in self._refused_xids,
+                writer_lags=own.writer is not None and (own.changes_schema or self._is_lagging(own.writer)),
+                wait_for_commit=self._wait_for_commit or own.changes_schema or run.xid in self._refused_xids,
                 committed=own.committed,
                 open_transactions=len(self._open),
                 spill_after=self._spill_after,
@@ -81,6 +82,11 @@ class StreamedTransactions:
         with self._lock:
             if own := self._open.get(xid):
                 own.committed = True
+
+    def note_schema_change(self, xid: int) -> None:
+        """The rest of it is held until its end, so that schema changes are made in the order of their commits."""
+        with self._lock:
+            self._open.setdefault(xid, _Transaction()).changes_schema = True
 
     def wait_for_commits(self, wait: bool) -> None:
         """Whether transactions that have no writer yet must do without one."""

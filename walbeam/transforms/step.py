@@ -20,6 +20,7 @@ from walbeam.io.arrow import values
 from walbeam.io.arrow.images import COPY, NEW_IMAGE, NULL_TAG, TEXT_TAG, Images, operation_names, relation_of
 from walbeam.io.arrow.slices import slice_frames
 from walbeam.io.postgres.catalog import TableName
+from walbeam.protocol import schema_changes
 from walbeam.protocol.cells import Cells, NewColumn, Place, splice, split
 from walbeam.protocol.messages import Relation
 from walbeam.protocol.runs import Kind, Run
@@ -174,7 +175,7 @@ def _new_column(images: Images, number: int, texts: pa.Array) -> NewColumn:
 def rewrite_run(run: Run, step: Step, base_types: Mapping[int, int]) -> Run:
     if run.released or run.kind is Kind.PLACEHOLDER:
         raise _failure("comes after Dispatch, which holds rows back from it")
-    if not run.payload:
+    if not run.payload or schema_changes.RELID in run.tables:
         return run
     relations = {relid: relation_of(table.definition, base_types) for relid, table in run.tables.items()}
     slices = slice_frames(run.payload, max((len(relation.columns) for relation in relations.values()), default=0))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -27,6 +27,7 @@ from walbeam.io.source.slots import Snapshot
 from walbeam.io.state.copy_progress import REFRESH, CopyProgress, Shape
 from walbeam.io.state.lease import connect_writer
 from walbeam.io.state.store import Store
+from walbeam.io.target.as_owner import staging
 from walbeam.options import Subscription
 from walbeam.protocol.lsn import format_lsn
 from walbeam.protocol.wire import unwrap
@@ -52,6 +53,7 @@ class TableCopy:
     of_extension: bool = False  # the target's extension has put rows in it
     shape: Shape | None = None  # what must stay as it is for the copy to resume; None if it never can
     refresh: Refresh | None = None  # if it resumes
+    as_owner: tuple[str, TargetTable] | None = None  # if writing the table runs code that this role has chosen
 
 
 @dataclass(frozen=True)
@@ -219,7 +221,11 @@ class RangeCopier:
             count = sum(chunk.count(b"\n") for chunk in chunks)
             return target.run(f"INSERT INTO {copy.target_sql} SELECT FROM generate_series(1, $1::int8)", count)
         cursor = target.cursor()
-        with cursor.copy(target.encode(f"COPY {copy.target_sql} ({columns}) FROM STDIN {form}")) as writer:
+        names = [column.name for column in copy.table.columns]
+        with (
+            staging(target, *copy.as_owner, names) if copy.as_owner else nullcontext(copy.target_sql) as table,
+            cursor.copy(target.encode(f"COPY {table} ({columns}) FROM STDIN {form}")) as writer,
+        ):
             for chunk in self._rewrite(copy, chunks) if self._rewrite else chunks:
                 writer.write(chunk)
                 target.flush()

@@ -27,7 +27,7 @@ _FORMATS = ((1, 14), (1, 15), (1, 16))  # those of pg_dump 12 to 18
 _NAMES_IN_A_PATTERN = 200
 _OPTIONS = (
     *("--format=custom", "--schema-only", "--encoding=UTF8", "--no-password", "--lock-wait-timeout=3000"),
-    *("--no-publications", "--no-subscriptions", "--exclude-schema=walbeam"),
+    *("--no-publications", "--no-subscriptions", "--exclude-schema=walbeam", "--exclude-schema=walbeam_ddl"),
     "--quote-all-identifiers",  # a newer target has more keywords
 )
 _LASTING_FAILURE = re.compile("permission denied|version mismatch|invalid connection option")

@@ -2,7 +2,7 @@
 -- takes a brief lock on each table. $2 lists large objects to give instead.
 WITH listed(catalog, oid, relation, owner, acl, acl_kind, definition) AS NOT MATERIALIZED (
     SELECT tableoid, oid, 0::oid, nspowner, nspacl, 'n', NULL::text FROM pg_namespace
-    WHERE NOT starts_with(nspname, 'pg_') AND nspname NOT IN ('information_schema', 'walbeam')
+    WHERE NOT starts_with(nspname, 'pg_') AND nspname NOT IN ('information_schema', 'walbeam', 'walbeam_ddl')
     UNION ALL SELECT tableoid, oid, oid, relowner, relacl, CASE relkind WHEN 'S' THEN 's' ELSE 'r' END,
         CASE WHEN $1 AND relkind IN ('v', 'm') THEN concat(
             (SELECT 'WITH (' || string_agg(o, ', ' ORDER BY o) || ')' FROM unnest(reloptions) o WHERE relkind = 'v'),
@@ -49,7 +49,7 @@ WITH listed(catalog, oid, relation, owner, acl, acl_kind, definition) AS NOT MAT
         UNION ALL SELECT tableoid, oid, opfowner FROM pg_opfamily
         UNION ALL SELECT tableoid, oid, dictowner FROM pg_ts_dict
         UNION ALL SELECT tableoid, oid, cfgowner FROM pg_ts_config
-        UNION ALL SELECT tableoid, oid, evtowner FROM pg_event_trigger
+        UNION ALL SELECT tableoid, oid, evtowner FROM pg_event_trigger WHERE NOT starts_with(evtname, 'walbeam_ddl_')
         UNION ALL SELECT tableoid, oid, NULL FROM pg_extension
         UNION ALL SELECT tableoid, oid, NULL FROM pg_cast
         UNION ALL SELECT tableoid, oid, NULL FROM pg_transform
@@ -65,9 +65,11 @@ WITH listed(catalog, oid, relation, owner, acl, acl_kind, definition) AS NOT MAT
         AND NOT EXISTS (  -- a partitioned table depends on its own key columns, and an identity's sequence has grants
             SELECT FROM pg_depend WHERE (classid, objid, objsubid, deptype) = (catalog, l.oid, 0, 'i')
                 AND refobjid <> objid AND acl_kind IS DISTINCT FROM 's')
+        AND (catalog, l.oid) NOT IN (SELECT tableoid, oid FROM pg_proc WHERE pronamespace IN (
+            SELECT oid FROM pg_namespace WHERE nspname IN ('walbeam', 'walbeam_ddl')))
         AND relation NOT IN (
             SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE starts_with(nspname, 'pg_') OR nspname IN ('information_schema', 'walbeam'))
+            WHERE starts_with(nspname, 'pg_') OR nspname IN ('information_schema', 'walbeam', 'walbeam_ddl'))
         AND (relation = l.oid OR relation NOT IN (
             SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e'))
     UNION ALL SELECT 'pg_largeobject'::regclass, oid, 0, lomowner, lomacl, 'L', NULL, false

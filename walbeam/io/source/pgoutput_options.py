@@ -19,6 +19,7 @@ class PgoutputOptions:
     streaming: Streaming = Streaming.OFF
     two_phase: bool = False
     origin: Origin = Origin.ANY
+    messages: bool = False
     encoding: str = UTF8  # not an option, but the connection's
 
     def options(self) -> dict[str, str]:
@@ -27,6 +28,7 @@ class PgoutputOptions:
         options = {"proto_version": str(protocol), "publication_names": ",".join(map(quote, self.publications))}
         options |= {"binary": "true"} if self.binary else {}
         options |= {} if self.streaming is Streaming.OFF else {"streaming": "parallel" if protocol >= 4 else "on"}
+        options |= {"messages": "true"} if self.messages else {}
         options |= {"two_phase": "on"} if self.two_phase else {}
         options |= {"origin": "none"} if self.origin is Origin.NONE else {}
         return options

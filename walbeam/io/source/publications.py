@@ -71,6 +71,8 @@ class PublishedTable:
 
     def gap_since(self, row: StoredTable, switching: bool = False) -> str | None:
         """Why changes may have been missed. `switching` to other publications leaves no gap in itself."""
+        if row.published and not row.membership:  # a followed schema change has brought it in, with nothing missed
+            return None
         if not row.published or not (switching or set(row.membership) & set(self.membership)):
             return "has been out of the publication, or its row filter or column list was changed"
         return "has another row filter or column list now" if row.selection != self.selection else None
@@ -182,7 +184,7 @@ def _classes(connection: Connection) -> dict[int, _Class]:
     rows = connection.rows(
         f"""SELECT c.oid, n.nspname, c.relname, n.oid, c.relkind = 'p', c.relkind = 'f',
                 c.relkind <> 'f' AND c.relpersistence = 'p', i.inhparent, d.xmin::text, i.xmin::text
-            FROM {_TIED_CLASSES} WHERE {_TABLES} AND n.nspname NOT IN ($1, 'information_schema')""",
+            FROM {_TIED_CLASSES} WHERE {_TABLES} AND n.nspname NOT IN ($1, 'walbeam_ddl', 'information_schema')""",
         SCHEMA,
     )
     return {oid: _Class(*facts) for oid, *facts in rows}

@@ -14,6 +14,8 @@ ORIGIN = 0x77620004  # the session that uses a replication origin
 PAUSE_REQUEST = 0x77620011
 PAUSE_ANSWER = 0x77620012
 RECONNECTING = 0x77620021  # a process that waits for a server, without the lease
+SCHEMA_CHANGE = 0x77620031  # shared by the transactions that repeat one
+INDEX_BUILD = 0x77620032  # its second half is the step's id
 OUTBOX_CLAIM = 0x6F757462
 
 # Whole ids.

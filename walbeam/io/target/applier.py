@@ -81,6 +81,7 @@ class Applier:
         self.position = position  # durable on the target
         self.before_commit: BeforeCommit | None = None
         self.after_section: AfterSection | None = None
+        self.make_writer: Callable[[Destination, str, threading.Event], Writer] = Writer
         self._workers = [_WriterThread(f"writer {number}") for number in range(ordinary_writers)]
         self._workers += [_WriterThread(f"stream writer {number}") for number in range(streaming_writers)]
         self._ordinary = self._workers[:ordinary_writers]
@@ -181,7 +182,7 @@ class Applier:
 
     def _connect(self, worker: _WriterThread) -> Writer:
         try:
-            return Writer(self._destination, worker.purpose, self._stop)
+            return self.make_writer(self._destination, worker.purpose, self._stop)
         except (PrerequisiteError, UnreachableError) as error:  # such as no free origin or connection
             run = worker.jobs[0].batch.run if worker.jobs else None
             if run and run.kind is Kind.FRAGMENT and run.writer is not None:  # a held transaction's early start

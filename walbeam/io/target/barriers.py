@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -23,6 +24,24 @@ def first_change_to(run: Run, relids: Collection[int]) -> tuple[int, int] | None
     """The offset and the table of the run's first change to one of these tables, if it has any."""
     changes = _changes(run) if relids else ()
     return next(((at, relid) for at, changed in changes for relid in changed if relid in relids), None)
+
+
+def without_tables(run: Run, relids: Collection[int]) -> Run:
+    """The run without its changes to these tables."""
+    payload, kept = run.payload, []
+    for at, following in frames(payload):
+        frame = payload[at:following]
+        if frame[4] == ord("T"):
+            truncate = messages.decode(frame[4:])
+            assert isinstance(truncate, messages.Truncate)
+            rest = [relid for relid in truncate.relids if relid not in relids]
+            options = frame[9] | messages.PARTIAL_TRUNCATE * (len(rest) < len(truncate.relids))
+            if rest:
+                kept.append(struct.pack(f">IcIB{len(rest)}I", 6 + 4 * len(rest), b"T", len(rest), options, *rest))
+        elif frame[4] not in b"IUD" or int.from_bytes(frame[5:9]) not in relids:
+            kept.append(frame)
+    tables = {relid: table for relid, table in run.tables.items() if relid not in relids}
+    return replace(run, payload=b"".join(kept), tables=tables)
 
 
 def middle_barrier(run: Run) -> int | None:

@@ -88,6 +88,10 @@ class Mappings:
         subscribed = self._subscribed.get(relation.relid)
         if subscribed is None or finish_lsn < subscribed.since:
             return subscribed.since if subscribed else END_OF_LOG
+        return self._first_mapping(definition, relation)
+
+    def _first_mapping(self, definition: bytes, relation: Relation) -> Table | int:
+        subscribed = self._subscribed[relation.relid]
         target = self._at_start.pop(self._rename(subscribed.name), None)  # later definitions follow DDL
         if target is None or any(column.name not in target.columns for column in relation.columns):
             (target,) = self._find_targets(self._connection, [relation])
@@ -135,7 +139,7 @@ class Mappings:
         return targets
 
     def _note(self, connection: Connection, definition: bytes, target: TargetTable | None) -> Table:
-        key = (definition, target and (target.oid, target.name, target.stamp))
+        key = (definition, target and self._state_of(connection, definition, target))
         with self._lock:
             if key not in self._known:
                 self._known[key], mapping = self._map(connection, definition, target, len(self._by_version))
@@ -153,7 +157,7 @@ class Mappings:
         try:
             if target is None:
                 raise PrerequisiteError(f"The target has no table {self._rename(name)}.")
-            relation = self._history.fit(connection, relation, target)
+            relation = self._as_applied(connection, relation, target)
             if self.binary and not all(self._agree(each.name, each.type_oid, target) for each in relation.columns):
                 raise RestartNeeded(f"A column of {name} needs the text format.", {Feature.BINARY})
             mapping = map_table(relation, definition, target, version, self.binary)
@@ -162,6 +166,12 @@ class Mappings:
             stand_in = Table(version, definition, types, (), Matching.NONE, self.binary, in_order=True)
             return stand_in, Misfit(name, str(problem))
         return mapping.table, mapping
+
+    def _state_of(self, connection: Connection, definition: bytes, target: TargetTable) -> object:
+        return target.oid, target.name, target.stamp
+
+    def _as_applied(self, connection: Connection, relation: Relation, target: TargetTable) -> Relation:
+        return self._history.fit(connection, relation, target)
 
     def _fits_binary(self, table: PublishedTable) -> bool:
         target = self._at_start.get(self._rename(TableName(table.schema, table.name)))

@@ -21,6 +21,7 @@ from walbeam.io.postgres.table_names import table_names
 from walbeam.io.source.definition_changes import compare_definitions, with_agreed_types
 from walbeam.io.source.publications import published_tables
 from walbeam.io.source.table_definitions import read_definitions
+from walbeam.io.state.followed_objects import CAPTURE
 from walbeam.io.state.shared_tables import other_subscriptions
 from walbeam.io.state.store import Store, StoredTable, TableState
 from walbeam.io.state.stored_settings import StoredSettings
@@ -67,6 +68,8 @@ def drifted_tables(source: Connection, store: Store) -> dict[str, str]:
 
 
 def find_drift(source: Connection, store: Store) -> Drift:
+    if CAPTURE in store.subscription().settings:  # the stream follows each change, and has tables copied again
+        return Drift({}, {}, [], {}, {})
     # Loaded first: a definition that is stored later is newer than the publisher's snapshot below.
     stored, settled = load_definitions(store), _settled_tables(store)
     on_target = _target_columns(store, settled)

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from operator import attrgetter
 
 from walbeam.errors import PrerequisiteError
+from walbeam.io.ddl import capture
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, UnreachableError, connect, literal
 from walbeam.io.source import slots
@@ -166,6 +167,8 @@ def _drop_from_publisher(subscription: Subscription, store: Store, stored: Store
             in_use = _serves_another_target(source, store)
             for slot in () if in_use else names:
                 slots.drop_slot(source, slot)
+            if not in_use:
+                capture.uninstall(source, stored.name)
     except (UnreachableError, PrerequisiteError) as error:
         if not force:
             raise PrerequisiteError(

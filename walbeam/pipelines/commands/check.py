@@ -11,12 +11,15 @@ import psycopg
 
 from walbeam.errors import WalbeamError
 from walbeam.io import prerequisites
+from walbeam.io.ddl import capture
 from walbeam.io.postgres.connections import SILENCE_LIMIT_S, Connection, Side, connect, describe, literal
 from walbeam.io.prerequisites import Problem
 from walbeam.io.prerequisites.problem import role_of
+from walbeam.io.prerequisites.schema_changes import schema_change_problems
 from walbeam.io.source import slots
 from walbeam.io.source.chunks import TEMPORARY_FILE_CAP, cap_temporary_files
 from walbeam.io.source.publications import PublishedTable, find_publications, published_tables
+from walbeam.io.state.followed_objects import CAPTURE
 from walbeam.io.state.lease import is_running
 from walbeam.io.state.pause_request import POLL_S, PauseRequest
 from walbeam.io.state.store import Store, StoredSubscription
@@ -26,6 +29,7 @@ from walbeam.options import RunOptions, Subscription, unquote
 from walbeam.pipelines.follow.advice import subscribed_table_problems
 from walbeam.pipelines.run.subscribe import check_publisher
 from walbeam.pipelines.sync.membership import describe_gaps
+from walbeam.pipelines.sync.schema_watch import has_same_tables
 from walbeam.protocol.lsn import END_OF_LOG
 
 _RETRY_PATIENCE_S = 5.0
@@ -77,6 +81,7 @@ class _Inspection:
         if source:
             self.problems += prerequisites.publisher_room_problems(source, name, options)
             self.problems += _speed_problems(source)
+            self.problems += schema_change_problems(source, options)
             self._inspect_slot(source, knows_store=target is not None)
             self._inspect_tables(source, target)
 
@@ -152,11 +157,18 @@ class _Inspection:
     ) -> None:
         stored, drift = store.subscription(), find_drift(source, store)
         rename = StoredSettings.load(stored.settings).rename
-        self.problems += subscribed_table_problems(source, store, self._options, tables, publications, drift)
+        found = subscribed_table_problems(source, store, self._options, tables, publications, drift)
+        # The stream brings such a target's tables up to date, and SQL that does it sooner would only be in its way.
+        follows = CAPTURE in stored.settings
+        self.problems += [problem for problem in found if not follows or problem.side == "publisher"]
+        if follows:
+            with self._step("publisher"):
+                capture.require_same_triggers(source, stored.settings[CAPTURE]["stamp"])
         # These come last, since the SQL above knows the target's tables by their present names.
         self.problems += [Problem("target", each.sentence, each.sql, fatal=False) for each in drift.layout]
         self.problems += [Problem("target", f"{label}: {text}", fatal=False) for label, text in drift.unsent.items()]
-        if gaps := describe_gaps(store, published_tables(source, stored.publications), rename):
+        is_lagging = follows and not has_same_tables(store, tables)
+        if not is_lagging and (gaps := describe_gaps(store, published_tables(source, stored.publications), rename)):
             self.problems.append(Problem("target", gaps))
         seems_well = all(problem.optional for problem in self.problems)
         if self._running and seems_well and (refusal := self._lasting_refusal(store)):

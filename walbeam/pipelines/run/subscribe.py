@@ -12,9 +12,11 @@ import psycopg
 from psycopg.types.json import Jsonb
 
 from walbeam.errors import PrerequisiteError, TransientError, WalbeamError
+from walbeam.io.ddl import capture
 from walbeam.io.postgres.catalog import TableName
 from walbeam.io.postgres.connections import Connection, connect
 from walbeam.io.prerequisites import definition_problems, require, server_problems, table_problems
+from walbeam.io.prerequisites.schema_changes import schema_change_problems
 from walbeam.io.prerequisites.servers import reversal_problems
 from walbeam.io.schema.checks import lift_checks_against_old_rows
 from walbeam.io.schema.definitions import create_all
@@ -52,6 +54,7 @@ def subscribe(
         table_problems(store.connection, tables, options, rename, source, publications),
         definition_problems(source, store.connection, tables, options, StoredSettings.load(settings or {})),
         reversal_problems(source, store.connection, name),
+        schema_change_problems(source, options),
     )
     # With no time limit, since making a slot waits for open transactions.
     replication = connect(subscription.source, "publisher", name, replication=True, stop=stop)
@@ -78,6 +81,8 @@ def subscribe(
             settings=Jsonb(settings or {}),
         )
         owns_slot = True
+        if options.follow_ddl:
+            capture.install(source, name)
         log.info("Creating the slot %s. This waits for the publisher's open transactions.", name)
         snapshot = slots.create_slot(replication, name, bool(options.failover))
         with store.connection.transaction():
@@ -95,6 +100,7 @@ def subscribe(
             if owns_slot and not store.progress():
                 if not isinstance(error, psycopg.errors.DuplicateObject):
                     slots.drop_slot(source, name)
+                    capture.uninstall(source, name)
                 store.remove()
             if not store.find():
                 drop_origins(store.connection, name)

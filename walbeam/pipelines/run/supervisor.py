@@ -32,6 +32,7 @@ from walbeam.pipelines.sync.drift_watch import DriftWatch
 from walbeam.pipelines.sync.handover import Handover
 from walbeam.pipelines.sync.membership import reconcile
 from walbeam.pipelines.sync.preparation import Preparation
+from walbeam.pipelines.sync.schema_watch import SchemaWatch
 from walbeam.protocol.lsn import END_OF_LOG, format_lsn
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class Supervisor:
         self._store = context.store
         self._lease = lease
         self._until = until
+        self._schema = SchemaWatch(context, export)
         self._copies = Copies(context, export)
         self._main_stream = MainStream(context)
         self._handover = Handover(context, self._main_stream, self._copies)
@@ -104,6 +106,7 @@ class Supervisor:
             raise copies.fatal
         pending = bool(unsettled or context.stored.next_publications or handover.keeps_slot or self._builds.pending)
         self._preparation.attend(is_due=not pending)
+        pending = pending or self._schema.pending
         halt_lsn = END_OF_LOG if self._until is None or pending else self._until
         if halted and main_stream.position >= halt_lsn:
             return None
@@ -140,7 +143,8 @@ class Supervisor:
 
     def _main_stream_has_work(self) -> bool:
         """Without a table, the main stream stays where it is, and the first tables need not catch up."""
-        return self._main_stream.two_phase or self._store.has_table_in(IN_MAIN_STREAM)
+        is_awaited = bool(self._context.awaits_stream)
+        return is_awaited or self._main_stream.two_phase or self._store.has_table_in(IN_MAIN_STREAM)
 
     def _settle(self, unsettled: list[StoredTable]) -> list[StoredTable]:
         """Start the resyncs that were asked for, and call ready the tables that the main stream has reached."""
@@ -166,12 +170,13 @@ class Supervisor:
 
     def _look_at_tables(self) -> None:
         context, stored, started = self._context, self._context.stored, time.monotonic()
-        if started < self._look_at:
+        if started < self._look_at and not self._schema.is_due(self._main_stream):
             return
         if started - self._connected_at > _RENEW_CONNECTION_S:
             context.source.close()
             context.source = connect(context.subscription.source, "publisher", "control", patience_s=SILENCE_LIMIT_S)
             self._connected_at = started = time.monotonic()
+        self._schema.check_triggers()
         # Old servers fail on a publication that did not exist yet at the position that they decode.
         switching = bool(stored.next_publications) and not self._handover.keeps_slot
         switching = switching and self._main_stream.position >= (stored.next_publications_at or 0)
@@ -183,13 +188,16 @@ class Supervisor:
             self._store.absent_tables(),
         )
         self._look_at = time.monotonic() + max(_LOOK_AT_TABLES_S, 50 * (time.monotonic() - started))
-        if fingerprint == self._fingerprint and not switching:
+        if (fingerprint == self._fingerprint and not switching) or self._schema.is_waiting(self._main_stream):
             return
         names = stored.next_publications if switching and stored.next_publications else stored.publications
         context.published = publications.published_tables(context.source, names)
         # A switch that does not wait for a position excuses no table: each must have been in the new list all along.
         excused = switching and bool(stored.next_publications_at)
         with self._store.connection.transaction():
+            if not self._schema.is_level(fingerprint[0]):
+                self._fingerprint = None
+                return
             renamed = reconcile(self._store, context.published, context.rename, excused)
             if switching:
                 self._store.update(publications=names, next_publications=None, next_publications_at=None)

@@ -21,6 +21,7 @@ from psycopg import errors
 from walbeam.errors import RefusedError, WalbeamError
 from walbeam.io.copy.index_steps import split_index
 from walbeam.io.copy.validation import is_validation, prepare_validation
+from walbeam.io.ddl import index_builds
 from walbeam.io.postgres.connections import Connection, connect, describe, is_transient
 from walbeam.io.state.lease import connect_writer, end_backends
 from walbeam.io.state.store import UNCOPIED, DeferredStep, Store, TableState
@@ -204,6 +205,9 @@ class Builds:
         if task.step.is_statistics:  # outside a transaction, it releases each partition's locks as it goes
             target.run(task.statement)
             store.finish_step(task.id)
+            return
+        if index_builds.is_concurrent(task.step):
+            index_builds.build(store, task.step)
             return
         statement = prepare_validation(target, task.statement)
         with target.transaction():

@@ -22,6 +22,7 @@ from walbeam.pipelines.sync.copy_round import CopyRound
 log = logging.getLogger(__name__)
 # The publisher keeps its log so that a failed copy can resume, but not for ever. These take about ten minutes.
 _MOST_FRUITLESS_ATTEMPTS = 25
+_ATTEMPTS_DURING_MIGRATIONS = 3
 
 
 class Copies:
@@ -147,7 +148,11 @@ class Copies:
         kind = {0: TransientError, 1: WalbeamError, 2: PrerequisiteError}.get(row.error_status or 0, RefusedError)
         error = kind(f"The copy of {row.label} failed: {(row.error or '').rstrip('.')}.")
         self._context.store.count("sync_error")
-        if self._context.options.stops_on_error and not is_transient(error):
+        # The publisher may have renamed or dropped the table since the snapshot, which the stream is yet to follow.
+        may_pass = (
+            self._context.options.follow_ddl and self.retries.failures(row.source_oid) < _ATTEMPTS_DURING_MIGRATIONS
+        )
+        if self._context.options.stops_on_error and not is_transient(error) and not may_pass:
             self._refusals[row.source_oid] = error
         else:
             self.retries.note_failure(error, row.source_oid)

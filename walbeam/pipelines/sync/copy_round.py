@@ -15,9 +15,9 @@ from walbeam.io.copy import clearing, ranges
 from walbeam.io.copy.ranges import CopyJob, TableCopy
 from walbeam.io.copy.resume import Resumer
 from walbeam.io.copy.statistics import tables_to_analyze
+from walbeam.io.copy.unchecked import put_off_unchecked
 from walbeam.io.postgres.catalog import TableName, TargetTable, describe_tables, missing_table
 from walbeam.io.postgres.connections import Connection, connect
-from walbeam.io.schema.definitions import create_tables
 from walbeam.io.schema.extension_tables import extension_tables
 from walbeam.io.source import slots
 from walbeam.io.source.publications import base_types, published_tables
@@ -25,8 +25,10 @@ from walbeam.io.source.slots import Export, Snapshot
 from walbeam.io.state.copy_progress import CopyProgress, Start, start_copies, unfinished_copies
 from walbeam.io.state.lease import connect_writer
 from walbeam.io.state.store import Store, StoredTable, TableState
+from walbeam.io.target.as_owner import code_owner
 from walbeam.pipelines.context import Context
 from walbeam.pipelines.sync.membership import resync_command
+from walbeam.pipelines.sync.schema_watch import await_stream, create_missing
 
 log = logging.getLogger(__name__)
 
@@ -103,6 +105,7 @@ class CopyRound:
 
     def _prepare(self, source: Connection, store: Store, snapshot: Snapshot) -> CopyJob:
         context = self._context
+        self._tables = await_stream(context, store, snapshot.lsn, self._tables, self.stop)
         ranges.enter_snapshot(source, snapshot.name)
         resumer = Resumer(context.subscription, context.stored, source, store, snapshot.lsn)
         plans = self._plan(source, store, resumer)
@@ -117,6 +120,8 @@ class CopyRound:
                 if row.source_oid not in resumed:
                     if row.resync or row.source_oid in unfinished:
                         self._clear(row, target)
+                    if row.resync and context.options.follow_ddl and not copy.as_owner:
+                        put_off_unchecked(store, target, row.source_oid)
                     if not row.resync:
                         _refuse_repetition(store.connection, row, target, map(former_roots.get, copy.table.leaves))
                 copies.append(resumed.get(row.source_oid, copy))
@@ -142,7 +147,7 @@ class CopyRound:
         if context.options.copy_schema:
             wanted = zip((published.get(row.source_oid) for row in self._tables), names, strict=True)
             missing = [t for t, name in wanted if t and name not in targets and name == (t.schema, t.name)]
-            uncreated = create_tables(context.subscription, store, missing, list(published.values()), self.stop)
+            uncreated = create_missing(context, store, missing, list(published.values()), self.stop)
             targets = describe_tables(store.connection, names) if missing else targets
         foreign = {oid for (oid,) in store.connection.rows("SELECT ftrelid FROM pg_foreign_table")}
         of_extensions = extension_tables(store.connection)
@@ -162,6 +167,9 @@ class CopyRound:
                     copy = replace(copy, ranges=1, of_extension=True)
                 # A step may alter keys, and a change log promises the rows of one snapshot. So neither can resume.
                 shape = None if context.rewrite else resumer.shape_of(copy, target)
+                columns = [column.name for column in table.columns]
+                if context.options.follow_ddl and (owner := code_owner(store.connection, target, columns)):
+                    copy, shape = replace(copy, binary=False, as_owner=(owner, target)), None
                 plans.append((row, replace(copy, binary=copy.binary and not context.rewrite, shape=shape), target))
         return plans
 

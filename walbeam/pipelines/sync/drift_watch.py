@@ -30,12 +30,14 @@ class DriftWatch:
 
     def note_copies(self, tables: list[StoredTable]) -> None:
         """Call it before these tables' copies start. One that goes on from an earlier attempt keeps its definition."""
+        if self._context.options.follow_ddl:
+            return
         if fresh := {row.source_oid for row in tables if row.state == TableState.INIT}:
             start_afresh(self._context.source, self._context.store, fresh)
 
     def attend(self) -> None:
         source, store, started = self._context.source, self._context.store, time.monotonic()
-        if started < self._look_at:
+        if started < self._look_at or self._context.options.follow_ddl:
             return
         stamp = (catalog_stamp(source), definitions_stamp(store))
         rest = _REST_FACTOR * (time.monotonic() - started)

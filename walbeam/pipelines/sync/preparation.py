@@ -66,7 +66,8 @@ class Preparation:
         with closing(connect(dsn, "publisher", "schema", stop=self._stop)) as source:
             published = published_tables(source, store.subscription().publications)
             with closing(Remainder(dsn, store, published, self._stop)) as remainder:
-                if count := remainder.create(on_existing_tables=False):
+                # Where the stream follows schema changes, it must be the one to create what is new.
+                if not settings.follow_ddl and (count := remainder.create(on_existing_tables=False)):
                     log.info("Created the objects that no table needs: %d.", count)
             analyze(store.connection, tables_in(remainder.scope, settings))
             if not settings.step:
