@@ -35,6 +35,7 @@ class Scenario:
     late_tables: tuple[Table, ...]
     large_table: Table | None  # its copy has many ranges
     backlog_table: Table | None  # changes only while a backlog is built
+    follow_ddl: bool = False  # then further tables come, change and go
 
     @classmethod
     def draw(cls, seed, publisher_major, runner=None, large=True):
@@ -48,7 +49,15 @@ class Scenario:
         backlog_table = Table("backlog", "primary key", "float8", False, False, False) if large else None
         first_tables, late_tables = tuple(tables[:-late]), tuple(tables[-late:])
         return cls(
-            runner or drawn_runner, binary, two_phase, change_log, first_tables, late_tables, large_table, backlog_table
+            runner or drawn_runner,
+            binary,
+            two_phase,
+            change_log,
+            first_tables,
+            late_tables,
+            large_table,
+            backlog_table,
+            follow_ddl=large and rng.random() < 0.4,
         )
 
     @property

@@ -37,3 +37,9 @@ def test_backlogs_and_copies_survive_interruptions(own_pair, runner):
     scenario = replace(scenario, two_phase=False, change_log=False, large_table=large_table)
     summary = Torture(own_pair, 2, 1, scenario).run(["interrupt a copy", "build a backlog", "interrupt a copy"])
     assert summary["copies resumed"] > 0
+
+
+@slow
+def test_schema_changes_survive_random_faults(own_pair):
+    scenario = replace(draw(own_pair, 5, large=False), follow_ddl=True)
+    assert Torture(own_pair, 5, 2, scenario).run(SHORT)["statements of migrations"] > len(SHORT)

@@ -10,6 +10,7 @@ import random
 import tempfile
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -17,12 +18,14 @@ import psycopg
 
 from tests.conftest import SERVER_SETTINGS
 from tests.support import Database, Pair, wait_for
+from tests.support.following import FOLLOW, dump_entries
 from tests.support.pair import PUBLICATION
 from tests.torture.change_log import check_change_log
 from tests.torture.history import History
 from tests.torture.load import SESSIONS, ZONE, Load
+from tests.torture.migrations import SETUP, Migrations
 from tests.torture.scenario import INTERRUPTIONS, Scenario
-from walbeam.demo.servers import Server
+from walbeam.demo.servers import Server, find_programs
 from walbeam.protocol.lsn import parse_lsn
 
 LONGEST_STALL_S = 60
@@ -31,7 +34,7 @@ LARGE_ROWS = 30_000
 BACKLOG_TRANSACTIONS, BACKLOG_ROWS = 250, 500  # about 30 MB of WAL, which walbeam reads through SQL
 _BACKENDS = "select pid from pg_stat_activity where datname = current_database() and application_name like 'walbeam%'"
 _READS_THROUGH_SQL = f"{_BACKENDS} and query like '%pg_logical_slot_get_binary_changes%'"
-_READY = "select count(*) from walbeam.tables where state = 'ready' and not resync"
+_READY = "select count(*) from walbeam.tables where state = 'ready' and not resync and schema_name = 'public'"
 _RANGES = (
     "select count(*) from walbeam.ranges join walbeam.tables using (subscription, source_oid) where table_name = %s"
 )
@@ -52,6 +55,10 @@ class Torture:
         self._options = ["--writers", writers, "--runner", scenario.runner, "--spill-dir", self._spill_dir]
         self._options += ["--disable-on-error", *["--two-phase"] * scenario.two_phase]
         self._options += ["--change-log", self._log_dir] * scenario.change_log
+        self._options += FOLLOW * scenario.follow_ddl
+        self._publishes_schema = scenario.follow_ddl and pair.source.server.programs.major >= 15
+        self._migrations = Migrations(pair.source.dsn, seed, self._publishes_schema)
+        pair.walbeam.env["WALBEAM_PG_BIN"] = str(find_programs().directory)
 
     def run(self, faults):
         """Raise AssertionError if a promise is broken. `faults` is a list of names, or how many to draw."""
@@ -60,13 +67,22 @@ class Torture:
             faults = self._rng.choices([*scenario.faults], scenario.faults.values(), k=faults)
         self._create_tables()
         pair.publish(f"for table {', '.join(table.name for table in self._published)}")
+        if scenario.follow_ddl:
+            pair.both(SETUP)
+        if self._publishes_schema:
+            pair.source.sql(f"alter publication {PUBLICATION} add tables in schema migrated")
         with contextlib.closing(History(pair, [table.name for table in scenario.tables])) as self._history:
             for table in scenario.loaded_tables:  # shuffled, so that the load changes rows in every range of a copy
                 rows = LARGE_ROWS if table is scenario.large_table else SESSIONS * ZONE // 2
                 pair.source.sql(table.insert(0, rows, 0, shuffled=True))
             try:
-                with contextlib.closing(Load(pair.source.dsn, scenario.loaded_tables, self._seed)):
+                with (
+                    contextlib.closing(Load(pair.source.dsn, scenario.loaded_tables, self._seed)),
+                    contextlib.closing(self._migrations),
+                ):
                     self._start()
+                    if scenario.follow_ddl:
+                        self._migrations.start()
                     for fault in faults:
                         self._pause()
                         self._inject(fault)
@@ -80,6 +96,7 @@ class Torture:
         return {
             "faults": self.faults.total(),
             "commits": commits,
+            "statements of migrations": self._migrations.statements,
             "states seen": len(self._history.seen),
             "changes logged": sum(check_change_log(self._log_dir, pair.source, self._history, t) for t in logged),
             "copies resumed": sum(run.log.count("Resuming the copy") for run in pair.walbeam.started),
@@ -245,9 +262,22 @@ class Torture:
         self._run.wait_for(lambda: pair.source.slots() == slots, "the slots of the copies to be dropped")
         pair.assert_equal(*(table.name for table in self._published))
         self._run.stop()
+        if self._scenario.follow_ddl:
+            self._compare_migrated_tables()
         assert pair.source.slots() == slots
         assert not pair.target.sql("select gid from pg_prepared_xacts where database = current_database()")
         assert not list(self._spill_dir.iterdir()), "spill files are left"
+
+    def _compare_migrated_tables(self):
+        pair = self._pair
+        pair.walbeam.sync(*self._options)
+        source, target = (
+            {e for e in dump_entries(side) if "Schema: migrated" in e} for side in (pair.source, pair.target)
+        )
+        assert source == target
+        pair.assert_equal(
+            *pair.source.column("select 'migrated.' || tablename from pg_tables where schemaname = 'migrated'")
+        )
 
 
 @click.command(help=__doc__)
@@ -259,7 +289,8 @@ class Torture:
 )
 @click.option("--runner", type=click.Choice(["direct", "spark"]), help="[default: drawn]")
 @click.option("--publisher", type=int, help="The publisher's major version.  [default: the newest]")
-def main(seed, faults, writers, chosen, runner, publisher):
+@click.option("--follow-ddl/--no-follow-ddl", default=None, help="Make schema changes too.  [default: drawn]")
+def main(seed, faults, writers, chosen, runner, publisher, follow_ddl):
     with (
         Server(SERVER_SETTINGS, publisher) as source,
         Server(SERVER_SETTINGS) as target,
@@ -267,6 +298,7 @@ def main(seed, faults, writers, chosen, runner, publisher):
     ):
         pair = Pair(Database(source, "torture"), Database(target, "torture"), Path(directory))
         scenario = Scenario.draw(seed, source.programs.major, runner)
+        scenario = scenario if follow_ddl is None else replace(scenario, follow_ddl=follow_ddl)
         torture = Torture(pair, seed, writers, scenario)
         options = f"binary: {scenario.binary}, two-phase: {scenario.two_phase}, change log: {scenario.change_log}"
         print(*scenario.tables, f"runner: {scenario.runner}, {options}", sep="\n", flush=True)
