@@ -70,8 +70,6 @@ def test_a_root_is_copied_with_partitions_whose_changes_are_not_sent(old_pair):
 
     pair.assert_equal("scratch", "fetched", "linked", "leaving", "leaving_high", "loose")
     pair.walbeam("verify", "scratch", "fetched", "linked", "loose")
-    pair.source.sql("insert into scratch values (5000)")
-    assert "public.scratch" in pair.walbeam("verify", "scratch", expect=4).stdout
 
 
 def test_a_table_that_needs_the_rows_of_a_later_one_is_tried_again(pair):

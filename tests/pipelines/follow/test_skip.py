@@ -1,10 +1,11 @@
 """`walbeam skip` passes over exactly one transaction."""
 
+import re
+
 from tests.support.replication import (
     counters,
     prepare,
     prepared_count,
-    refusals,
     rows_from,
     skip_next_refusal,
     subscribe,
@@ -44,7 +45,7 @@ def test_a_stopped_subscription_skips_once_and_keeps_the_tables_definition(each_
     result = pair.walbeam("run", "--disable-on-error", expect=3)
     assert "lacks the published column extra" in result.stderr
     assert pair.target.column("select v from t") == ["before"]
-    (lsn,) = refusals(result.stderr)
+    (lsn,) = re.findall(r"finishes at (\w+/\w+)", result.stderr)
     pair.walbeam("skip", lsn.lower())
     pair.walbeam.sync()
     assert pair.target.column("select v from t order by id") == ["after", "before"]

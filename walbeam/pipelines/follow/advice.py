@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import psycopg
 
@@ -21,8 +22,10 @@ from walbeam.io.state.table_definitions import save_definitions
 from walbeam.io.target.column_history import LACKS_COLUMN
 from walbeam.io.verify.drift import Drift, find_drift
 from walbeam.options import RunOptions
-from walbeam.pipelines.context import Context
 from walbeam.protocol.lsn import format_lsn
+
+if TYPE_CHECKING:  # `check` uses this module too, and starts faster without these
+    from walbeam.pipelines.context import Context
 
 _ENDING = "\nThe stream has stopped at"  # of the messages of `refusal`
 _NO_PARTITION = "no partition of relation"

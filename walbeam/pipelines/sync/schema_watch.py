@@ -9,6 +9,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 from walbeam.errors import PrerequisiteError, TransientError
 from walbeam.io.copy.ranges import enter_snapshot
@@ -26,9 +27,11 @@ from walbeam.io.source.slots import Export
 from walbeam.io.state.followed_objects import CAPTURE, FollowedObjects
 from walbeam.io.state.store import Store, StoredTable, TableState
 from walbeam.io.verify.drift import drifted_tables
-from walbeam.pipelines.context import Context
-from walbeam.pipelines.follow.main_stream import MainStream
 from walbeam.pipelines.sync.membership import new_row
+
+if TYPE_CHECKING:  # `check` uses this module too, and starts faster without these
+    from walbeam.pipelines.context import Context
+    from walbeam.pipelines.follow.main_stream import MainStream
 
 _POLL_S = 0.05
 
