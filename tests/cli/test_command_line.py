@@ -72,7 +72,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch):
     assert parsed()["name"] == "exported"
     given = parsed("--name", "typed", "--copy-data", "--publication", "three")
     assert (given["name"], given["copy_data"], given["publication"]) == ("typed", True, ("three",))
-    assert group.commands["status"].make_context("status", []).params["target"] == "dbname=b"
+    assert group.commands["status"].make_context("status", [], click.Context(group)).params["target"] == "dbname=b"
 
 
 @pytest.mark.parametrize(
