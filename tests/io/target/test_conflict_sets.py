@@ -49,7 +49,9 @@ def test_sets_give_the_rows_and_records_of_the_replay(tracking_pair, action):
                     create trigger watch after insert on {table} for each row execute function nothing();
                     alter table {table} enable replica trigger watch"""
             )
-    options = [f"--on-conflict={conflict}={action}" for conflict in [*CONFLICTS.split(), "delete_origin_differs"]]
+    # Skipping a delete leaves its row in the way of later inserts, so that always takes the replay.
+    options = [f"--on-conflict={conflict}={action}" for conflict in CONFLICTS.split()]
+    options.append("--on-conflict=delete_origin_differs=apply")
     statements = ";".join(history(random.Random(1)))
     logs, spent = [], []
     for group in (tables[::2], tables[1::2]):

@@ -222,7 +222,7 @@ class Writer:
             self._deferred[:0] = [command("RESET ROLE"), command(self.connection.restoring_sql())]
             self._has_fired_triggers = False
         if self._context.unfinished:
-            self._pipeline.run(*self._due())
+            self._send_due()
             finish_conflicts(self._context, ending.lsn)
 
     def _gid(self, xid: int) -> str:
@@ -257,6 +257,10 @@ class Writer:
     def _due(self) -> list[BoundStatement]:
         due, self._deferred = self._deferred, []
         return due
+
+    def _send_due(self) -> None:
+        if self._deferred:
+            self._pipeline.run(*self._due())
 
     def _attempt(self, calls: Iterable[BoundStatement]) -> bool:
         return self._pipeline.attempt(chain(self._due(), calls)).complete
@@ -301,8 +305,7 @@ class Writer:
                 yield from self._binder.for_operation(run, operation)
 
     def _copy(self, run: Run, operation: Copy) -> bool:
-        if self._deferred:
-            self._pipeline.run(*self._due())
+        self._send_due()
         cursor = self.connection.cursor()
         try:
             with cursor.copy(
