@@ -112,8 +112,7 @@ class FollowingWriter(Writer):
             super().apply(batch, after)
             return
         self._begin()
-        if due := self._due():
-            self._pipeline.run(*due)
+        self._send_due()
         self._has_altered = True
         for change in read_changes(run.payload, run.tables, 0, len(run.payload)):
             assert isinstance(change, Change) and change.new and isinstance(change.new[0], bytes)
